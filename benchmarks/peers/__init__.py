@@ -1,0 +1,1 @@
+"""The scripts that a researcher would write instead. They use nothing of weightsurgery."""

@@ -1,0 +1,62 @@
+"""Times whole processes side by side, with their peak memory."""
+
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+Command = Sequence[str | Path]
+WS = (Path(sys.executable).with_name("ws"),)
+PEERS = Path(__file__).with_name("peers")
+
+# A child starts with its parent's peak memory, so a bare interpreter launches and measures it.
+_LAUNCHER = """
+import os, sys, time
+start = time.perf_counter()
+_, status, usage = os.wait4(os.posix_spawnp(sys.argv[2], sys.argv[2:], os.environ), 0)
+open(sys.argv[1], "w").write(f"{time.perf_counter() - start} {usage.ru_maxrss}")
+sys.exit(os.waitstatus_to_exitcode(status))
+"""
+
+
+class Cost(NamedTuple):
+    seconds: float
+    mebibytes: float
+
+
+def measure(command: Command) -> Cost:
+    with tempfile.NamedTemporaryFile("r") as report:
+        launch = [sys.executable, "-S", "-c", _LAUNCHER, report.name, *map(str, command)]
+        done = subprocess.run(launch, capture_output=True, text=True, check=False)
+        if done.returncode:
+            raise RuntimeError(f"{command} failed:\n{done.stderr[-3000:]}")
+        seconds, peak = map(float, report.read().split())
+    return Cost(seconds, peak / (1 << 20 if sys.platform == "darwin" else 1 << 10))
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    path.unlink(missing_ok=True)
+
+
+def compare(title: str, commands: Mapping[str, Command], out: Path, *, runs: int) -> dict[str, Cost]:
+    """Print each command's median cost after one warm-up, against the first command's. All write to `out`."""
+    costs: dict[str, Cost] = {}
+    print(f"\n| {title} | Seconds (range) | Peak MiB | Time against ws |\n|---|---|---|---|")
+    for name, command in commands.items():
+        samples = []
+        for _ in range(runs + 1):
+            remove(out)
+            samples.append(measure(command))
+        seconds = [sample.seconds for sample in samples[1:]]
+        cost = costs[name] = Cost(statistics.median(seconds), max(sample.mebibytes for sample in samples[1:]))
+        ratio = cost.seconds / next(iter(costs.values())).seconds
+        spread = f"{min(seconds):.2f}–{max(seconds):.2f}"
+        print(f"| {name} | {cost.seconds:.2f} ({spread}) | {cost.mebibytes:,.0f} | {ratio:.2f}× |", flush=True)
+    remove(out)
+    return costs

@@ -1,0 +1,3 @@
+from weightsurgery.cli import main
+
+main()

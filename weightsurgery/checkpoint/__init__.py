@@ -1,0 +1,1 @@
+"""Checkpoints on disk and in memory: finding, reading, matching and writing them."""

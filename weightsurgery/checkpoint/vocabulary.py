@@ -1,0 +1,141 @@
+"""Which token each row of an embedding stands for, read from a tokenizer's files."""
+
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from weightsurgery.checkpoint import documents
+from weightsurgery.checkpoint.documents import Document
+from weightsurgery.checkpoint.folder import VOCABULARY_FILES, named
+from weightsurgery.checkpoint.model import Files
+from weightsurgery.checkpoint.precision import Values
+from weightsurgery.errors import SurgeryError
+
+_MOST_TOKENS = 1 << 24
+_FLAGS = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": True, "special": False}
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    tokens: dict[int, str]
+    added: dict[str, Document]
+    """The flags of those tokens that are matched as whole strings, before the tokenizer's model runs."""
+
+    @cached_property
+    def ids(self) -> dict[str, int]:
+        return {token: index for index, token in self.tokens.items()}
+
+    @cached_property
+    def size(self) -> int:
+        return max(self.tokens, default=-1) + 1
+
+    def id_of(self, index: int, other: "Vocabulary") -> int | None:
+        """Our id for the token that `other` has at `index`. A reserved token that one side renamed keeps its place."""
+        token = other.tokens.get(index)
+        if token is None:
+            return None
+        if self.tokens.get(index) == token:
+            return index
+        renamed = index in self.tokens and self.tokens[index] not in other.ids
+        return self.ids.get(token, index if renamed and self.tokens[index] in self.added else None)
+
+    def rows_for(self, other: "Vocabulary", *, count: int, available: int) -> Values:
+        """For each of the first `count` rows in `other`'s order, which of our `available` rows it is, or −1.
+
+        Rows past the last token are padding, and pair with padding in the same place.
+        """
+        rows = np.full(count, -1)
+        for index in range(count):
+            row = self.id_of(index, other) if index in other.tokens else None if index in self.tokens else index
+            if row is not None and row < available:
+                rows[index] = row
+        return rows
+
+
+def _listing(files: Files, label: str) -> tuple[tuple[str, bytes], ...]:
+    """All that decides the vocabulary: its files, and the tokens that the tokenizer's config adds."""
+    settings = documents.parse(files.get("tokenizer_config.json", b"{}"), f"tokenizer_config.json of {label}")
+    added = documents.compact({"added_tokens_decoder": settings.get("added_tokens_decoder")}).encode()
+    listed = {name: data for name, data in files.items() if named(name, VOCABULARY_FILES)}
+    return tuple(sorted((listed | {"tokenizer_config.json": added}).items()))
+
+
+@dataclass(frozen=True)
+class Table:
+    """A tensor with one row per token: how many rows it has, and the files of its tokenizer."""
+
+    rows: int
+    files: Files
+    label: str
+
+    def rows_for(self, other: "Table") -> Values | None:
+        """Which of our rows each of `other`'s is, or −1. None if they line up already, or nothing can tell."""
+        if self.rows == other.rows and _listing(self.files, self.label) == _listing(other.files, other.label):
+            return None
+        ours, theirs = read_vocabulary(self.files, self.label), read_vocabulary(other.files, other.label)
+        if ours is None or theirs is None or (self.rows == other.rows and ours.tokens == theirs.tokens):
+            return None
+        rows = ours.rows_for(theirs, count=other.rows, available=self.rows)
+        return None if self.rows == other.rows and np.array_equal(rows, np.arange(self.rows)) else rows
+
+
+def read_vocabulary(files: Files, label: str) -> Vocabulary | None:
+    """None if the files hold no vocabulary in a text format."""
+    return _read(_listing(files, label), label)
+
+
+@lru_cache(maxsize=8)
+def _read(listing: tuple[tuple[str, bytes], ...], label: str) -> Vocabulary | None:
+    files = dict(listing)
+
+    def document(name: str) -> Document:
+        return documents.parse(files[name], f"{name} of {label}", check_depth=False) if name in files else {}
+
+    try:
+        whole = document("tokenizer.json")
+        if whole:
+            base = whole["model"]["vocab"]
+            tokens = (
+                {i: token for token, i in base.items()}
+                if isinstance(base, dict)
+                else dict(enumerate(t for t, _ in base))
+            )
+        elif "vocab.json" in files:
+            tokens = {index: token for token, index in document("vocab.json").items()}
+        elif "vocab.txt" in files:
+            lines = files["vocab.txt"].decode("utf-8-sig").removesuffix("\n").split("\n")
+            tokens = {index: line.removesuffix("\r") for index, line in enumerate(lines)}
+        else:
+            return None
+        entries = [{"id": index, "content": token} for token, index in document("added_tokens.json").items()]
+        decoder = document("tokenizer_config.json").get("added_tokens_decoder") or {}
+        entries += [{**entry, "id": int(index)} for index, entry in decoder.items()]
+        entries += whole.get("added_tokens") or []
+        tokens |= {entry["id"]: entry["content"] for entry in entries}
+        if not all(isinstance(token, str) and 0 <= index < _MOST_TOKENS for index, token in tokens.items()):
+            raise ValueError("a token is not text, or its id is out of range")
+        return Vocabulary(
+            tokens, {e["content"]: {flag: e.get(flag, on) for flag, on in _FLAGS.items()} for e in entries}
+        )
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise SurgeryError(f"The tokenizer of {label} cannot be read ({error!r}). Save it again.") from None
+
+
+def with_added_tokens(files: Files, vocabulary: Vocabulary, added: dict[str, Document]) -> dict[str, bytes]:
+    """The tokenizer's files with these tokens after its last one."""
+    entries = {
+        vocabulary.size + offset: {"content": token, **flags} for offset, (token, flags) in enumerate(added.items())
+    }
+    names = [name for name in ("tokenizer.json", "tokenizer_config.json", "added_tokens.json") if name in files]
+    parsed = {name: documents.parse(files[name], name, check_depth=False) for name in names}
+    if "tokenizer.json" in parsed:
+        listed = parsed["tokenizer.json"].setdefault("added_tokens", [])
+        listed += [{"id": index, **entry} for index, entry in entries.items()]
+    if "added_tokens.json" in parsed or "tokenizer.json" not in parsed:
+        parsed.setdefault("added_tokens.json", {}).update({entry["content"]: index for index, entry in entries.items()})
+    if "added_tokens_decoder" in parsed.get("tokenizer_config.json", {}):
+        parsed["tokenizer_config.json"]["added_tokens_decoder"] |= {
+            str(index): entry for index, entry in entries.items()
+        }
+    return {**files, **{name: documents.readable(document) for name, document in parsed.items()}}

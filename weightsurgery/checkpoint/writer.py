@@ -1,0 +1,151 @@
+"""The one place that writes tensors. Their places are fixed first, so any thread can write any part."""
+
+import contextlib
+import errno
+import math
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from weightsurgery.checkpoint import documents
+from weightsurgery.checkpoint.header import HEADER_LIMIT
+from weightsurgery.checkpoint.precision import STORAGE, Values
+from weightsurgery.checkpoint.tensor import Shape, StoredTensor, Tensor, spans
+from weightsurgery.errors import SurgeryError
+
+
+class Slot(NamedTuple):
+    dtype: str
+    shape: Shape
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * STORAGE[self.dtype].itemsize
+
+
+class Writer(ABC):
+    """Takes the tensors of one output, in storage form."""
+
+    def __init__(self, slots: Mapping[str, Slot], metadata: Mapping[str, str]) -> None:
+        self.slots, self.metadata = dict(slots), dict(metadata)
+
+    @abstractmethod
+    def write(self, name: str, start: int, raw: Values) -> None:
+        """Fill a slot from its flat element `start` on."""
+
+    @abstractmethod
+    def append(self, name: str, slot: Slot) -> None:
+        """Add a slot whose shape was not known beforehand. One thread calls this, in a fixed order."""
+
+    def copy(self, name: str, tensor: Tensor, start: int, stop: int) -> None:
+        """Fill part of a slot with the bytes of a tensor of the same dtype."""
+        for low, high in spans(start, stop):
+            self.write(name, low, tensor.raw(low, high))
+
+    def add(self, name: str, tensor: Tensor) -> None:
+        self.append(name, Slot(tensor.dtype, tensor.shape))
+        self.copy(name, tensor, 0, tensor.size)
+
+
+class MemoryWriter(Writer):
+    def __init__(self, slots: Mapping[str, Slot], metadata: Mapping[str, str]) -> None:
+        super().__init__({}, metadata)
+        self.arrays: dict[str, Values] = {}
+        for name, slot in slots.items():
+            self.append(name, slot)
+
+    def write(self, name: str, start: int, raw: Values) -> None:
+        self.arrays[name].reshape(-1)[start : start + raw.size] = raw
+
+    def append(self, name: str, slot: Slot) -> None:
+        self.slots[name] = slot
+        self.arrays[name] = np.empty(slot.shape, STORAGE[slot.dtype])
+
+
+class FileWriter(Writer):
+    """A safetensors file, written inside a `with` block.
+
+    The header goes in last. `spare` bytes are kept in it for appended slots and for metadata that grows; the
+    format allows trailing spaces.
+    """
+
+    def __init__(self, path: Path, slots: Mapping[str, Slot], metadata: Mapping[str, str], spare: int = 0) -> None:
+        super().__init__({}, metadata)
+        self._path, self._end = path, 0
+        self._offsets: dict[str, int] = {}
+        # Wide dtypes first, so that every tensor is aligned without gaps.
+        for name, slot in sorted(slots.items(), key=lambda item: -STORAGE[item[1].dtype].itemsize):
+            self.append(name, slot)
+        self._room = -(-(len(self._header()) + spare) // 8) * 8
+        if self._room > HEADER_LIMIT:
+            raise SurgeryError(f"{path.name} would need a header above 100 MB. Narrow the work with --include.")
+
+    def _header(self) -> bytes:
+        entries = {
+            name: {"dtype": slot.dtype, "shape": slot.shape, "data_offsets": (at, at + slot.nbytes)}
+            for (name, slot), at in zip(self.slots.items(), self._offsets.values(), strict=True)
+        }
+        return documents.compact({"__metadata__": dict(sorted(self.metadata.items())), **entries}).encode()
+
+    def __enter__(self) -> "FileWriter":
+        self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        try:
+            if failure is None:
+                header = self._header()
+                assert len(header) <= self._room, "too little spare room was kept in the header"
+                if 100 * (self._room - len(header) - 8) > self._end:
+                    self._close_up(-(-len(header) // 8) * 8)
+                self._write_at(0, memoryview(self._room.to_bytes(8, "little") + header.ljust(self._room)))
+        finally:
+            os.close(self._descriptor)
+
+    def _close_up(self, room: int) -> None:
+        """Move the data forward, where the unused room would be a noticeable part of the file."""
+        for start, stop in spans(0, self._end):
+            self._write_at(
+                8 + room + start, memoryview(os.pread(self._descriptor, stop - start, 8 + self._room + start))
+            )
+        self._room = room
+        os.ftruncate(self._descriptor, 8 + room + self._end)
+
+    def append(self, name: str, slot: Slot) -> None:
+        self.slots[name], self._offsets[name] = slot, self._end
+        self._end += slot.nbytes
+
+    def _place(self, name: str, start: int) -> int:
+        return 8 + self._room + self._offsets[name] + start * STORAGE[self.slots[name].dtype].itemsize
+
+    def _write_at(self, offset: int, data: memoryview) -> None:
+        while data:
+            count = os.pwrite(self._descriptor, data, offset)
+            data, offset = data[count:], offset + count
+
+    def write(self, name: str, start: int, raw: Values) -> None:
+        self._write_at(self._place(name, start), raw.view(np.uint8).data)
+
+    def copy(self, name: str, tensor: Tensor, start: int, stop: int) -> None:
+        width = STORAGE[tensor.dtype].itemsize
+        if isinstance(tensor, StoredTensor) and hasattr(os, "copy_file_range"):
+            with _unless(errno.EXDEV, errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM):
+                origin, place = tensor.offset + start * width, self._place(name, start)
+                count = os.copy_file_range(
+                    tensor.file.descriptor, self._descriptor, (stop - start) * width, origin, place
+                )
+                start += count // width
+        super().copy(name, tensor, start, stop)  # Whatever the kernel did not copy, as between file systems.
+
+
+@contextlib.contextmanager
+def _unless(*codes: int) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in codes:
+            raise

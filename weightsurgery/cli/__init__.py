@@ -1,0 +1,51 @@
+"""The `ws` command. Only this package prints or exits, and it imports nothing heavier than click until it runs."""
+
+import os
+import signal
+import sys
+from typing import Any
+
+import click
+
+from weightsurgery.cli import surgery
+from weightsurgery.cli.shared import printable
+from weightsurgery.errors import SurgeryError
+from weightsurgery.version import __version__
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except SurgeryError as error:
+            raise click.ClickException(printable(str(error))) from None
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            subject = f"{error.filename}: " if error.filename else ""
+            raise click.ClickException(
+                printable(f"{subject}{error.strerror or error}. No output was written.")
+            ) from None
+        except MemoryError:
+            raise click.ClickException("Out of memory. Use --workers 1, or --exclude the largest layers.") from None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(__version__, prog_name="weightsurgery")
+def ws() -> None:
+    """Move a fine-tune from one model to another, without retraining.
+
+    A checkpoint is a safetensors or torch file, a model folder or a Hugging Face Hub id.
+    """
+
+
+for command in surgery.COMMANDS:
+    ws.add_command(command)
+
+
+def main() -> None:
+    # A scheduler's SIGTERM should clear the staging area, as Ctrl-C does.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    # OpenBLAS's idle threads otherwise spin for a while after start-up, on the cores that the workers need.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+    ws(prog_name="ws")

@@ -1,0 +1,134 @@
+"""The options and the printing that commands share."""
+
+import json
+import re
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+if TYPE_CHECKING:
+    from weightsurgery.methods.summary import Summary
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+def _renames(_: click.Context, __: click.Parameter, rules: tuple[str, ...]) -> dict[str, str]:
+    if any("=" not in rule for rule in rules):
+        raise click.BadParameter("write it as OLD=NEW")
+    return {old: new for old, _, new in (rule.partition("=") for rule in rules)}
+
+
+def flag(*names: str, help: str) -> Callable[[Command], Command]:
+    return click.option(*names, is_flag=True, help=help)
+
+
+def _globs(name: str, help: str) -> Callable[[Command], Command]:
+    return click.option(name, multiple=True, metavar="GLOB", help=help)
+
+
+_OPTIONS: dict[str, Callable[[Any], Any]] = {
+    "src": click.option("--src", "source", required=True, metavar="CKPT", help="The model that was fine-tuned."),
+    "tgt": click.option("--tgt", "target", required=True, metavar="CKPT", help="The model to move the fine-tune to."),
+    "base": click.option("--base", required=True, metavar="CKPT", help="The model that was fine-tuned."),
+    "residual": click.option("--residual", metavar="R", help="A residual file, PEFT adapter or ABRA class expert."),
+    "tuned": click.option("--tuned", metavar="CKPT", help="The tuned model, in place of --residual."),
+    "scale": click.option("--scale", default=1.0, show_default=True, help="Multiplies the update."),
+    "out": click.option("-o", "--out", metavar="PATH", help="The output. By default it is named after the inputs."),
+    "force": flag("--force", help="Replace an existing output."),
+    "dry_run": flag("--dry-run", help="Check everything and write nothing."),
+    "emit": click.option(
+        "--emit",
+        type=click.Choice(["checkpoint", "residual", "peft"]),
+        default="checkpoint",
+        show_default=True,
+        help="What to write.",
+    ),
+    "name": click.option("--name", help="The name of an emitted residual."),
+    "dtype": click.option(
+        "--dtype", type=click.Choice(["float64", "float32", "float16", "bfloat16"]), help="Of the output's floats."
+    ),
+    "rank": click.option("--rank", type=int, metavar="N", help="The rank to keep in each layer."),
+    "energy": click.option("--energy", type=float, metavar="E", help="The share of each layer's squared norm to keep."),
+    "lossy": flag("--lossy", help="Accept losing part of the update to compression or rounding."),
+    "include": _globs("--include", "Only these tensors take part. Repeatable."),
+    "exclude": _globs("--exclude", "These tensors do not take part. Repeatable."),
+    "copy": _globs("--copy", "Take these tensors whole from the fine-tune. Repeatable."),
+    "rename": click.option(
+        "--rename", multiple=True, metavar="OLD=NEW", callback=_renames, help="Match names with OLD replaced by NEW."
+    ),
+    "over": click.option("--over", metavar="CKPT", help="Fill in partial checkpoints from this one."),
+    "allow_unrelated": flag("--allow-unrelated", help="Go on although the models were trained separately."),
+    "device": click.option(
+        "--device", default="auto", show_default=True, help="For linear algebra: cpu, cuda[:N] or mps."
+    ),
+    "workers": click.option("--workers", type=int, metavar="N", help="Threads. By default one per core, up to 16."),
+    "json": flag("--json", "as_json", help="Print the result as JSON."),
+    "quiet": flag("-q", "--quiet", help="No summary, notes or progress bar."),
+}
+WRITING = "out force dry_run"
+COMPRESSING = "rank energy lossy"
+MATCHING = "include exclude copy rename over"
+RUNNING = "device workers json quiet"
+SURGERY = f"{WRITING} emit name dtype {COMPRESSING} {MATCHING} allow_unrelated {RUNNING}"
+
+
+def options(names: str) -> Callable[[Command], Command]:
+    """Add the shared options with these space-separated names."""
+
+    def decorate(command: Command) -> Command:
+        for name in reversed(names.split()):
+            command = _OPTIONS[name](command)
+        return command
+
+    return decorate
+
+
+def printable(text: str) -> str:
+    """Names come from users' files, and must not drive the terminal."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
+
+
+def say(text: str, *, err: bool = False) -> None:
+    click.echo(printable(text), err=err)
+
+
+def say_json(document: object) -> None:
+    click.echo(json.dumps(document, indent=2, allow_nan=False))
+
+
+def shows_progress(quiet: bool) -> bool:
+    return not quiet and sys.stderr.isatty()
+
+
+def run(
+    operation: "Callable[..., Summary | list[Summary]]", *arguments: Any, as_json: bool, quiet: bool, **given: Any
+) -> None:
+    """Make the API call that a command stands for, and print its summary."""
+    result = operation(*arguments, progress=shows_progress(quiet), **given)
+    summaries = result if isinstance(result, list) else [result]
+    for note in dict.fromkeys(note for summary in summaries for note in summary.notes if not quiet):
+        say(f"Note: {note}", err=True)
+    if as_json:
+        say_json({"outputs": [each.as_json() for each in result]} if isinstance(result, list) else result.as_json())
+    elif not quiet:
+        say("\n".join(map(_describe, summaries)))
+
+
+def _describe(summary: "Summary") -> str:
+    choices = [
+        f"{key} {summary.options[key]}" for key in ("align", "space", "kind", "method") if key in summary.options
+    ]
+    title = summary.operation + (" (" + ", ".join(choices) + ")" if choices else "")
+    lines = [
+        f"{title}: {'would write' if summary.dry_run else 'wrote'} {summary.out}",
+        f"  tensors: {summary.changed} changed, {summary.copied} copied, {summary.added} added",
+    ]
+    if summary.distance_from_addition is not None and summary.operation != "analogy":
+        lines.append(f"  distance from plain addition: {summary.distance_from_addition:.2%} of the update")
+    if summary.kept is not None:
+        lines.append(f"  kept: {summary.kept:.2%} of the update")
+    if summary.lost_to_rounding is not None and summary.kept is None:
+        lines.append(f"  lost to rounding: {summary.lost_to_rounding:.2%} of the update")
+    return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""Runs a plan of steps on threads and devices, in bounded memory."""

@@ -1,0 +1,115 @@
+"""The element-wise work that fills output slots: copying, and adding an update."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from weightsurgery.checkpoint import precision
+from weightsurgery.checkpoint.precision import Values
+from weightsurgery.checkpoint.tensor import BLOCK, Tensor, not_finite, spans
+from weightsurgery.checkpoint.writer import Writer
+from weightsurgery.linalg.arrays import energy
+
+_SAMPLE = BLOCK // 16
+Misses = list[tuple[Values, Values]]
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Squared norms, summed over the work done."""
+
+    update: float = 0.0
+    """Of the update that was to be written."""
+    rounding: float = 0.0
+    """Of the difference between that and what the output's dtype holds."""
+    shrinkage: float = 0.0
+    """Of the plain update, less that of the method's."""
+    departure: float = 0.0
+    """Of the difference between the method's update and the plain one."""
+    compressed: float = 0.0
+    """Of the updates that were compressed, before compression."""
+    dropped: float = 0.0
+    """Of what compression dropped."""
+    unrotated: int = 0
+    """Not a norm: the layers left in weight space, because their singular vectors are not determined."""
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(*(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
+
+
+def chunks(tensor: Tensor) -> Iterator[tuple[int, int]]:
+    """The ranges in which workers share one tensor."""
+    return spans(0, tensor.size, 16 * BLOCK)
+
+
+def blocks(tensor: Tensor, start: int, stop: int) -> Iterator[tuple[int, int]]:
+    """Cache-sized ranges of whole rows, where rows are short enough: low-rank updates are computed by row."""
+    width = tensor.size // tensor.shape[0] if len(tensor.shape) > 1 and tensor.size else 1
+    step = BLOCK // width * width or BLOCK
+    first = min(stop, start + -start % step)
+    yield from spans(start, first, step)
+    yield from spans(first, stop, step)
+
+
+def copy(writer: Writer, name: str, tensor: Tensor, start: int, stop: int, *, finite: bool) -> None:
+    """Write part of a tensor unchanged, or converted to its slot's dtype. Unless `finite`, it may hold NaN or Inf."""
+    dtype = writer.slots[name].dtype
+    if dtype == tensor.dtype and not (finite and dtype in precision.FLOATS):
+        writer.copy(name, tensor, start, stop)
+        return
+    for low, high in spans(start, stop):
+        values = tensor.values(low, high)
+        if not precision.fits(values, dtype) and (finite or not precision.fits(values[np.isfinite(values)], dtype)):
+            raise not_finite(tensor, dtype=dtype)
+        writer.write(name, low, precision.convert(values, dtype))
+
+
+def add(writer: Writer, name: str, base: Tensor, update: Tensor, start: int, stop: int, *, own_source: bool) -> Tally:
+    """Write part of base + update, rounded once. On the update's own source the result is the tuned tensor exactly."""
+    dtype = writer.slots[name].dtype
+    work = precision.STORAGE[precision.working(base.dtype, update.dtype, dtype)]
+    total = lost = 0.0
+    for low, high in blocks(base, start, stop):
+        before, change = base.values(low, high), update.values(low, high).astype(work, copy=False)
+        result = before + change
+        if own_source:
+            update.restore(result, low, high)
+        if not precision.fits(result, dtype):
+            raise not_finite(base, update, dtype=dtype)
+        raw = precision.narrow(result, dtype)
+        writer.write(name, low, raw)
+        size = energy(change)
+        total += size
+        lost += _rounding(raw, dtype, before, change, size) if size else 0.0
+    return Tally(update=total, rounding=lost)
+
+
+def store(
+    writer: Writer, name: str, update: Tensor, start: int, stop: int, source: Tensor | None
+) -> tuple[Tally, Misses]:
+    """Write part of an update itself. Given its own source, also find where adding it back misses the tuned values."""
+    dtype, total, misses = writer.slots[name].dtype, 0.0, []
+    for low, high in blocks(update, start, stop):
+        change = update.values(low, high)
+        if not precision.fits(change, dtype):
+            raise not_finite(update, dtype=dtype)
+        writer.write(name, low, precision.narrow(change, dtype))
+        total += energy(change)
+        if source is not None:
+            rounded = source.values(low, high) + change
+            tuned = rounded.copy()
+            update.restore(tuned, low, high)
+            places = np.flatnonzero(tuned != rounded)
+            misses += [(places + low, tuned[places])] if places.size else []
+    return Tally(update=total), misses
+
+
+def _rounding(raw: Values, dtype: str, before: Values, change: Values, size: float) -> float:
+    """‖(written − before) − change‖², from the block's start if that is typical of the block, else from all of it."""
+    count, weight = raw.size, 1.0
+    if count > 4 * _SAMPLE:
+        part = energy(change[:_SAMPLE])
+        if 0.8 * size < part * count / _SAMPLE < 1.25 * size:
+            count, weight = _SAMPLE, size / part
+    return weight * energy(precision.widen(raw[:count], dtype) - before[:count] - change[:count])

@@ -1,0 +1,42 @@
+"""The one exception that a user's mistake raises, and the pieces of its messages."""
+
+import difflib
+import importlib
+from collections.abc import Iterable, Sequence
+from types import ModuleType
+
+_SHOWN = 20
+
+
+class SurgeryError(Exception):
+    """The inputs or options cannot be used. The message gives subject, finding and remedy."""
+
+
+def refuse_all(problems: Sequence[str]) -> None:
+    """Raise one error for all of `problems`, if there are any."""
+    if len(problems) == 1:
+        raise SurgeryError(problems[0])
+    if problems:
+        rest = [f"... and {len(problems) - _SHOWN} more"] if len(problems) > _SHOWN else []
+        raise SurgeryError("\n  ".join([f"{len(problems)} problems:", *problems[:_SHOWN], *rest]))
+
+
+def nearest(word: str, known: Iterable[str], count: int = 2) -> str:
+    """The entries of `known` most like `word`, for a message."""
+    return ", ".join(difflib.get_close_matches(word, list(known), count, cutoff=0)) or "none"
+
+
+def some(names: Iterable[str], count: int = 3) -> str:
+    """The first few of `names`, for a message."""
+    listed = list(names)
+    return ", ".join(listed[:count]) + (f" and {len(listed) - count} more" if len(listed) > count else "")
+
+
+def need(module: str, *, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise SurgeryError(
+            f"{purpose} needs {module}. In weightsurgery's folder, run: pip install '.[{extra}]'"
+        ) from None

@@ -1,0 +1,1 @@
+"""Linear algebra as plain functions, written once for NumPy arrays and torch tensors."""

@@ -1,0 +1,9 @@
+"""Residuals inside live torch models."""
+
+from weightsurgery.errors import need
+
+need("torch", extra="torch", purpose="weightsurgery.nn")
+
+from weightsurgery.nn.svft import SVFT  # noqa: E402
+
+__all__ = ["SVFT"]
