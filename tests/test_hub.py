@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
+from threadpoolctl import threadpool_limits
 
 import weightsurgery as ws
 from tests import papers
@@ -36,6 +37,7 @@ def perturbed(model, amount=0.01):
     return source, target
 
 
+@threadpool_limits.wrap(1)
 def test_every_formula_on_detrs_encoder():
     source, target = perturbed("facebook/detr-resnet-50", 0.05)
     layers = [name for name, tensor in source.items() if name.startswith("model.encoder.") and tensor.ndim == 2]
@@ -92,3 +94,10 @@ def test_an_rslora_adapter_on_gpt2s_hub_file():
     ws.apply("adapter", base=download("openai-community/gpt2") / "model.safetensors", out="out/model.safetensors")
     model.config.save_pretrained("out")
     assert_same(type(model).from_pretrained(Path("out")).state_dict(), merged.state_dict(), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("other", "verdict"), [(f"{SMOL}-Instruct", "related"), ("HuggingFaceTB/SmolLM-135M", "unrelated")]
+)
+def test_inspects_verdict(other, verdict):
+    assert ws.inspect(SMOL, other, include="model.layers.1?.self_attn.*").verdict == verdict

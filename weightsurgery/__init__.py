@@ -10,8 +10,11 @@ from weightsurgery.errors import SurgeryError
 from weightsurgery.version import __version__
 
 if TYPE_CHECKING:
+    from weightsurgery.diagnostics.inspection import inspect
+    from weightsurgery.methods.bank import Bank
     from weightsurgery.methods.decompose import decompose
     from weightsurgery.methods.extract import extract
+    from weightsurgery.methods.merge.run import merge
     from weightsurgery.methods.move import analogy, apply, paramdelta, teleport
     from weightsurgery.methods.options import Options
     from weightsurgery.methods.summary import Summary
@@ -19,6 +22,7 @@ if TYPE_CHECKING:
     from weightsurgery.residual.model import Residual
 
 __all__ = [
+    "Bank",
     "Options",
     "Residual",
     "Summary",
@@ -28,12 +32,17 @@ __all__ = [
     "apply",
     "decompose",
     "extract",
+    "inspect",
     "load_residual",
+    "merge",
     "paramdelta",
     "teleport",
 ]
 
 _HOMES = {
+    "diagnostics.inspection": ("inspect",),
+    "methods.bank": ("Bank",),
+    "methods.merge.run": ("merge",),
     "methods.decompose": ("decompose",),
     "methods.extract": ("extract",),
     "methods.move": ("analogy", "apply", "paramdelta", "teleport"),

@@ -179,3 +179,9 @@ def _prefixes(longer: Collection[str], shorter: Collection[str]) -> list[str]:
             if name[len(prefix) :] in shorter:
                 found.append(prefix)
     return found
+
+
+def block_of(name: str) -> tuple[str, int, str] | None:
+    """A name split at its first number, as ("model.layers.", 3, ".mlp.up_proj.weight"); None outside any stack."""
+    found = re.search(r"(?:^|(?<=\.))\d{1,6}(?=\.)", name, re.ASCII)
+    return (name[: found.start()], int(found[0]), name[found.end() :]) if found else None

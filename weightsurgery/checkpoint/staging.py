@@ -23,6 +23,8 @@ class Destination:
     is_folder: bool = False
     force: bool = False
     precious: bool = False
+    holds_model: bool = True
+    """Otherwise, replacing a folder only replaces the files that are written anew."""
 
     def check(self, inputs: Iterable[Path] = ()) -> None:
         """Refuse to replace an input, anything without `force`, and a folder that is not a model."""
@@ -46,8 +48,10 @@ class Destination:
             return
         if not self.force:
             raise SurgeryError(f"{path} already exists. Pass --force to replace it, or choose another -o.")
-        if self.is_folder and not any(
-            folder.is_model_part(entry.name) or entry.suffix == ".safetensors" for entry in path.iterdir()
+        if (
+            self.is_folder
+            and self.holds_model
+            and not any(folder.is_model_part(entry.name) or entry.suffix == ".safetensors" for entry in path.iterdir())
         ):
             raise SurgeryError(
                 f"{path} is a folder that holds no model, so --force leaves it alone. Choose another -o."
@@ -82,7 +86,8 @@ class Destination:
             for path in (*(draft.rglob("*") if self.is_folder else ()), draft):
                 sync(path)
         if self.is_folder and final.exists():
-            _keep_other_files(final, draft)
+            written = {path.relative_to(draft).as_posix() for path in draft.rglob("*")}
+            _keep_other_files(final, draft, _model_files(final, draft) if self.holds_model else written)
             if not _exchange(draft, final):
                 aside.mkdir()
                 final.rename(aside / final.name)
@@ -110,19 +115,23 @@ def _exchange(first: Path, second: Path) -> bool:
     )
 
 
-def _keep_other_files(old: Path, new: Path) -> None:
-    """Link into the new folder everything in the old one that is not part of the old model."""
-    stale = {entry.name for entry in old.iterdir() if folder.is_model_part(entry.name)}
+def _model_files(old: Path, new: Path) -> set[str]:
+    """The files of the old model and of the new one."""
+    names = {entry.name for entry in old.iterdir() if folder.is_model_part(entry.name)}
     with contextlib.suppress(SurgeryError):
         for index in old.glob("*.safetensors.index.json"):
-            stale |= {index.name, *folder.read_index(index).values()}
-    written = {*folder.side_files(new)[0], *(path.name for path in new.glob("*.safetensors*"))}
+            names |= {index.name, *folder.read_index(index).values()}
+    return {*names, *folder.side_files(new)[0], *(path.name for path in new.glob("*.safetensors*"))}
+
+
+def _keep_other_files(old: Path, new: Path, replaced: set[str]) -> None:
+    """Link into the new folder everything of the old one that is not `replaced`."""
     for parent, folders, files in os.walk(old):
         home = new / Path(parent).relative_to(old)
         home.mkdir(exist_ok=True)
         shutil.copymode(parent, home)
         for name in (*files, *(name for name in folders if Path(parent, name).is_symlink())):
-            if (home / name).relative_to(new).as_posix() not in stale | written:
+            if (home / name).relative_to(new).as_posix() not in replaced:
                 (home / name).unlink(missing_ok=True)  # The user's README wins over the target's.
                 try:
                     os.link(Path(parent, name), home / name, follow_symlinks=False)

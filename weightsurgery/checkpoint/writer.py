@@ -142,6 +142,15 @@ class FileWriter(Writer):
         super().copy(name, tensor, start, stop)  # Whatever the kernel did not copy, as between file systems.
 
 
+def write_file(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
+    """Write tensors as they are, one after another."""
+    with FileWriter(
+        path, {name: Slot(tensor.dtype, tensor.shape) for name, tensor in tensors.items()}, metadata
+    ) as writer:
+        for name, tensor in tensors.items():
+            writer.copy(name, tensor, 0, tensor.size)
+
+
 @contextlib.contextmanager
 def _unless(*codes: int) -> Iterator[None]:
     try:

@@ -7,13 +7,31 @@ from typing import Any
 
 import click
 
-from weightsurgery.cli import surgery
+from weightsurgery.cli import bank, inspection, merge, surgery
 from weightsurgery.cli.shared import printable
 from weightsurgery.errors import SurgeryError
 from weightsurgery.version import __version__
 
 
 class _Commands(click.Group):
+    """Other packages add commands through an entry point, which is looked up only when it is needed."""
+
+    def _add_plugins(self) -> None:
+        from importlib.metadata import entry_points
+
+        for entry in entry_points(group="weightsurgery.commands"):
+            for command in entry.load():
+                self.add_command(command)
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        self._add_plugins()
+        return list(self.commands)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in self.commands:
+            self._add_plugins()
+        return super().get_command(ctx, cmd_name)
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -39,7 +57,7 @@ def ws() -> None:
     """
 
 
-for command in surgery.COMMANDS:
+for command in (*surgery.COMMANDS, inspection.inspect, bank.bank, merge.merge):
     ws.add_command(command)
 
 

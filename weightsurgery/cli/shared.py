@@ -3,7 +3,7 @@
 import json
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
@@ -14,9 +14,9 @@ if TYPE_CHECKING:
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 
-def _renames(_: click.Context, __: click.Parameter, rules: tuple[str, ...]) -> dict[str, str]:
+def pairs(_: click.Context, option: click.Parameter, rules: tuple[str, ...]) -> dict[str, str]:
     if any("=" not in rule for rule in rules):
-        raise click.BadParameter("write it as OLD=NEW")
+        raise click.BadParameter(f"write it as {option.metavar}")
     return {old: new for old, _, new in (rule.partition("=") for rule in rules)}
 
 
@@ -35,6 +35,13 @@ _OPTIONS: dict[str, Callable[[Any], Any]] = {
     "residual": click.option("--residual", metavar="R", help="A residual file, PEFT adapter or ABRA class expert."),
     "tuned": click.option("--tuned", metavar="CKPT", help="The tuned model, in place of --residual."),
     "scale": click.option("--scale", default=1.0, show_default=True, help="Multiplies the update."),
+    "align": click.option(
+        "--align",
+        type=click.Choice(["procrustes", "project"]),
+        default="procrustes",
+        show_default=True,
+        help="Rotate the update (Algorithm 1) or project it (eq. 9).",
+    ),
     "out": click.option("-o", "--out", metavar="PATH", help="The output. By default it is named after the inputs."),
     "force": flag("--force", help="Replace an existing output."),
     "dry_run": flag("--dry-run", help="Check everything and write nothing."),
@@ -56,7 +63,7 @@ _OPTIONS: dict[str, Callable[[Any], Any]] = {
     "exclude": _globs("--exclude", "These tensors do not take part. Repeatable."),
     "copy": _globs("--copy", "Take these tensors whole from the fine-tune. Repeatable."),
     "rename": click.option(
-        "--rename", multiple=True, metavar="OLD=NEW", callback=_renames, help="Match names with OLD replaced by NEW."
+        "--rename", multiple=True, metavar="OLD=NEW", callback=pairs, help="Match names with OLD replaced by NEW."
     ),
     "over": click.option("--over", metavar="CKPT", help="Fill in partial checkpoints from this one."),
     "allow_unrelated": flag("--allow-unrelated", help="Go on although the models were trained separately."),
@@ -98,20 +105,33 @@ def say_json(document: object) -> None:
     click.echo(json.dumps(document, indent=2, allow_nan=False))
 
 
+def table(header: list[str], rows: list[list[Any]]) -> str:
+    """The first column is set left and the rest right. None is a dash."""
+    cells = [
+        header,
+        *(["-" if cell is None else printable(str(cell)).replace("\n", "\\n") for cell in row] for row in rows),
+    ]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in cells)
+
+
 def shows_progress(quiet: bool) -> bool:
     return not quiet and sys.stderr.isatty()
 
 
 def run(
-    operation: "Callable[..., Summary | list[Summary]]", *arguments: Any, as_json: bool, quiet: bool, **given: Any
+    operation: "Callable[..., Summary | Sequence[Summary]]", *arguments: Any, as_json: bool, quiet: bool, **given: Any
 ) -> None:
     """Make the API call that a command stands for, and print its summary."""
-    result = operation(*arguments, progress=shows_progress(quiet), **given)
-    summaries = result if isinstance(result, list) else [result]
+    report(operation(*arguments, progress=shows_progress(quiet), **given), as_json=as_json, quiet=quiet)
+
+
+def report(result: "Summary | Sequence[Summary]", *, as_json: bool, quiet: bool) -> None:
+    summaries = result if isinstance(result, Sequence) else [result]
     for note in dict.fromkeys(note for summary in summaries for note in summary.notes if not quiet):
         say(f"Note: {note}", err=True)
     if as_json:
-        say_json({"outputs": [each.as_json() for each in result]} if isinstance(result, list) else result.as_json())
+        say_json({"outputs": [each.as_json() for each in result]} if isinstance(result, Sequence) else result.as_json())
     elif not quiet:
         say("\n".join(map(_describe, summaries)))
 

@@ -11,15 +11,7 @@ _MOVE = "src tgt residual tuned scale"
 
 
 @click.command()
-@options(_MOVE)
-@click.option(
-    "--align",
-    type=click.Choice(["procrustes", "project"]),
-    default="procrustes",
-    show_default=True,
-    help="Rotate the update (Algorithm 1) or project it (eq. 9).",
-)
-@options(SURGERY)
+@options(f"{_MOVE} align {SURGERY}")
 def teleport(**given: Any) -> None:
     """Move a fine-tune, rotated into the target's subspaces (ABRA).
 

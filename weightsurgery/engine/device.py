@@ -3,11 +3,13 @@
 import importlib.util
 import re
 import shutil
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
 from weightsurgery.checkpoint.precision import Values
+from weightsurgery.checkpoint.tensor import Tensor, is_matrix
 from weightsurgery.errors import SurgeryError, need
 from weightsurgery.linalg.arrays import Array
 
@@ -36,6 +38,11 @@ class Device:
         import torch
 
         return torch.cuda.mem_get_info(self.torch_device)[0]
+
+
+def algebra_cost(tensors: Iterable[Tensor]) -> float:
+    """Roughly the floating-point operations that aligning or decomposing these layers takes."""
+    return sum(12.0 * t.size * min(t.shape[0], t.size // t.shape[0]) for t in tensors if is_matrix(t.shape))
 
 
 def choose(request: str | Device, operations: float) -> Device:

@@ -43,12 +43,12 @@ def run(
     runs. When this returns or raises, no step is still running.
     """
     workers = workers or min(_cores(), _MOST_WORKERS)
-    budget = memory or _machine_memory() // 3
+    budget = memory or machine_memory() // 3
     # Freeing one large block raises glibc's thresholds, so that it reuses block buffers instead of mapping new ones.
     np.empty(16 << 20, np.uint8)
     pending: deque[tuple[Future[list[Result]], list[Step[Result]]]] = deque()
     # One BLAS thread per step makes the bytes independent of the number of workers and cores.
-    with threadpool_limits(1, "blas"), _bar(sum(step.size for step in steps), progress) as advance:
+    with threadpool_limits(1, "blas"), progress_bar(sum(step.size for step in steps), progress) as advance:
 
         def finish_oldest() -> None:
             future, done = pending.popleft()
@@ -110,13 +110,13 @@ def _batches(steps: Iterable[Step[Result]]) -> Iterator[list[Step[Result]]]:
 
 
 @contextlib.contextmanager
-def _bar(total: int, shown: bool) -> Iterator[Callable[[int], object]]:
+def progress_bar(total: int, shown: bool, unit: str = "B") -> Iterator[Callable[[int], object]]:
     if not shown:
         yield lambda _: None
         return
     from tqdm import tqdm
 
-    with tqdm(total=total, unit="B", unit_scale=True, leave=False, delay=0.5) as bar:
+    with tqdm(total=total, unit=unit, unit_scale=unit == "B", leave=False, delay=0.5) as bar:
         yield bar.update
 
 
@@ -124,7 +124,7 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _machine_memory() -> int:
+def machine_memory() -> int:
     total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     with contextlib.suppress(OSError, ValueError):  # A container's limit, where there is one.
         total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))

@@ -53,7 +53,7 @@ def product_energy(left: Array, right: Array) -> float:
     if 2 * left.shape[1] >= min(left.shape[0], right.shape[1]):
         return energy(left @ right)
     left, right = double(left), double(right)
-    return max(0.0, float(((left.T @ left) * (right @ right.T)).sum()))
+    return abs(float(((left.T @ left) * (right @ right.T)).sum()))
 
 
 def failures(array: Array) -> type[Exception]:

@@ -52,6 +52,13 @@ def carry_basis(basis: Array, target: Array, *, project: bool = False) -> Array:
     return like(basis + align(basis, target, project=project).correction(basis), target)
 
 
+def nearest_orthogonal(matrix: Array) -> Array:
+    """argmin ‖Q − matrix‖ over Q with orthonormal columns or rows. Directions that the matrix lacks are left out."""
+    u, s, vt = namespace(matrix).linalg.svd(matrix, full_matrices=False)
+    present = s > RANK_TOLERANCE * s[0]
+    return u[:, present] @ vt[present]
+
+
 def _through_cholesky(source: Array, target: Array, project: bool) -> Alignment | None:
     if (source_whitener := _whitener(source)) is None or (target_whitener := _whitener(target)) is None:
         return None

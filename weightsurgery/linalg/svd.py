@@ -51,10 +51,14 @@ def gram_spectrum(tall: Array) -> tuple[Array, Array]:
 
     Squaring halves the digits: a singular value below σ₁·√ε is noise.
     """
-    xp = namespace(tall)
-    squares, vectors = xp.linalg.eigh(tall.T @ tall)
+    return spectrum_of_gram(tall.T @ tall)
+
+
+def spectrum_of_gram(gram: Array) -> tuple[Array, Array]:
+    xp = namespace(gram)
+    squares, vectors = xp.linalg.eigh(gram)
     # Selecting the columns copies them; BLAS cannot use a view with negative strides.
-    order = xp.arange(squares.shape[0] - 1, -1, -1, device=tall.device)
+    order = xp.arange(squares.shape[0] - 1, -1, -1, device=gram.device)
     return xp.sqrt(xp.clip(squares[order], 0.0, None)), vectors[:, order]
 
 

@@ -11,12 +11,12 @@ from weightsurgery.checkpoint.statedict import unwrap
 from weightsurgery.checkpoint.tensor import Shape, Tensor, is_matrix, not_finite
 from weightsurgery.checkpoint.writer import MemoryWriter, Slot, Writer
 from weightsurgery.engine import execute
-from weightsurgery.engine.device import Device, choose
+from weightsurgery.engine.device import Device, algebra_cost, choose
 from weightsurgery.errors import SurgeryError
 from weightsurgery.linalg.arrays import to_numpy
 from weightsurgery.linalg.svd import gauge_fixed_svd
 from weightsurgery.methods.options import Options, Settings
-from weightsurgery.methods.perform import algebra_cost, destination
+from weightsurgery.methods.perform import destination
 from weightsurgery.methods.plan import open_writer
 from weightsurgery.methods.summary import Summary
 from weightsurgery.residual.updates import matrix_shape

@@ -85,6 +85,5 @@ class CheckpointEmitter(Emitter):
         writer, as_torch = self._writers.get(""), self.surgery.target.form == "torch"
         if not isinstance(writer, MemoryWriter):
             return {}
-        return {
-            "state_dict": {n: unwrap(raw, writer.slots[n].dtype, as_torch=as_torch) for n, raw in writer.arrays.items()}
-        }
+        state = {name: unwrap(raw, writer.slots[name].dtype, as_torch=as_torch) for name, raw in writer.arrays.items()}
+        return {"state_dict": state, "side_files": self._landing.files}

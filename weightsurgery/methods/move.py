@@ -1,5 +1,6 @@
 """Teleport, Task Analogy and ParamΔ: three ways to move a fine-tune, and `apply`, which leaves it where it is."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Literal, Unpack
@@ -39,7 +40,7 @@ def teleport(
     L = polar(U_Tᵀ U_S) and R = polar(V_Tᵀ V_S); with `align="project"`, without `polar`.
     """
     one_of("align", align, "procrustes", "project")
-    return _move("teleport", _finetune(residual, tuned), source, target, align, scale, {"align": align}, options)
+    return _move("teleport", the_finetune(residual, tuned), source, target, align, scale, {"align": align}, options)
 
 
 def analogy(
@@ -52,7 +53,7 @@ def analogy(
     **options: Unpack[Options],
 ) -> Summary:
     """target + scale · (tuned − source)."""
-    return _move("analogy", _finetune(residual, tuned), source, target, "addition", scale, {}, options)
+    return _move("analogy", the_finetune(residual, tuned), source, target, "addition", scale, {}, options)
 
 
 def paramdelta(
@@ -69,7 +70,7 @@ def paramdelta(
 
     The default is the space that the residual is stored in.
     """
-    finetune = _finetune(residual, tuned)
+    finetune = the_finetune(residual, tuned)
     space = space or ("spectral" if finetune.spectral else "weight")
     one_of("space", space, "spectral", "weight")
     method: Method = "spectral" if space == "spectral" else "addition"
@@ -81,7 +82,7 @@ def apply(residual: ResidualLike, *, base: CheckpointLike, scale: float = 1.0, *
     return _move("apply", load_residual(residual), base, base, "addition", scale, {}, options)
 
 
-def _finetune(residual: ResidualLike | None, tuned: CheckpointLike | None) -> Residual:
+def the_finetune(residual: ResidualLike | None, tuned: CheckpointLike | None) -> Residual:
     if residual is not None and tuned is None:
         return load_residual(residual)
     if tuned is not None and residual is None:
@@ -105,12 +106,36 @@ def _move(
     old = settings.open(source, "base" if source is target else "source")
     new = old if source is target else settings.open(target, "target")
     settings.check(residual.names, old.tensors, new.tensors)
-    transfer = line_up(residual, source=old, target=new, selection=settings)
-    if not settings.allow_unrelated:
-        require_related(transfer, old, new)
     inputs = {"source": old.identity, "target": new.identity, "finetune": residual.origin.identity}
     made = record(operation, {**details, "scale": scale, **settings.recorded}, inputs)
-    return perform([plan_move(transfer, old, new, method, scale, made)], settings)[0]
+    return perform(plan_moves([residual], old, new, method, scale, made, settings), settings)[0]
+
+
+def plan_moves(
+    residuals: Sequence[Residual],
+    source: Checkpoint,
+    target: Checkpoint,
+    method: Method,
+    scale: float,
+    made: Document,
+    settings: Settings,
+    *,
+    together: bool = False,
+) -> list[Surgery]:
+    """A checked surgery for each residual.
+
+    If they go `together` into one model, each sees the earlier ones' side files.
+    """
+    surgeries, files = [], None
+    for residual in residuals:
+        transfer = line_up(
+            residual, source=source, target=target, selection=settings, files=files, may_be_empty=together
+        )
+        if not settings.allow_unrelated:
+            require_related(transfer, source, target)
+        surgeries.append(plan_move(transfer, source, target, method, scale, made))
+        files = transfer.baggage.files if together else None
+    return surgeries
 
 
 def plan_move(
@@ -133,6 +158,7 @@ def plan_move(
         adapter_layers={
             n: s.update.layer for n, s in transfer.sites.items() if isinstance(s.update, LowRank) and s.update.layer
         },
+        reports_distance=source is not target,
         spectral=residual.spectral and (method == "spectral" or source is target),
     )
 

@@ -12,9 +12,8 @@ from weightsurgery.checkpoint.folder import WEIGHT_SUFFIXES
 from weightsurgery.checkpoint.locate import PathLike
 from weightsurgery.checkpoint.model import Checkpoint
 from weightsurgery.checkpoint.staging import Destination
-from weightsurgery.checkpoint.tensor import Tensor, is_matrix
 from weightsurgery.engine import execute
-from weightsurgery.engine.device import Device, choose
+from weightsurgery.engine.device import Device, algebra_cost, choose
 from weightsurgery.engine.execute import Step
 from weightsurgery.engine.stream import Tally
 from weightsurgery.errors import SurgeryError
@@ -24,7 +23,6 @@ from weightsurgery.methods.emit_residual import ResidualEmitter
 from weightsurgery.methods.options import Settings
 from weightsurgery.methods.plan import Bench, Deferred, Emitter, Piece, Surgery
 from weightsurgery.methods.summary import Summary
-from weightsurgery.residual.updates import matrix_shape
 
 _EMITTERS: dict[str, Callable[[Surgery, Settings], Emitter]] = {
     "checkpoint": CheckpointEmitter,
@@ -65,7 +63,10 @@ def perform(surgeries: Sequence[Surgery], settings: Settings) -> list[Summary]:
                 piece.then()
 
     with ExitStack() as staged:
-        drafts = [staged.enter_context(place.staged()) if place else None for place in destinations]
+        drafts = [
+            staged.enter_context(replace(place, precious=surgery.precious).staged()) if place else None
+            for place, surgery in zip(destinations, surgeries, strict=True)
+        ]
         with ExitStack() as files:
             steps: list[Step[Pieces]] = []
             for index, (emitter, draft) in enumerate(zip(emitters, drafts, strict=True)):
@@ -83,11 +84,6 @@ def perform(surgeries: Sequence[Surgery], settings: Settings) -> list[Summary]:
             replace(_measured(summary, surgery, tally, settings), **result)
             for summary, surgery, tally, result in zip(summaries, surgeries, tallies, results, strict=True)
         ]
-
-
-def algebra_cost(tensors: Iterable[Tensor]) -> float:
-    """Roughly the floating-point operations that aligning or decomposing these layers takes."""
-    return sum(12.0 * tensor.size * min(matrix_shape(tensor.shape)) for tensor in tensors if is_matrix(tensor.shape))
 
 
 def destination(
@@ -124,7 +120,11 @@ def _planned(surgery: Surgery, settings: Settings, out: Path | None) -> Summary:
     touched = {*surgery.updates, *surgery.baggage.whole, *surgery.baggage.new_rows}
     changed = len(touched & surgery.target.tensors.keys())
     copied = len(surgery.target.tensors) - changed if settings.emit == "checkpoint" else 0
-    operation, options, notes = surgery.record["operation"], surgery.record["options"], surgery.baggage.notes
+    operation, options, notes = (
+        surgery.record.get("operation", ""),
+        surgery.record.get("options", {}),
+        surgery.baggage.notes,
+    )
     return Summary(
         operation, out, changed, copied, len(touched) - changed, options, notes=notes, dry_run=settings.dry_run
     )
@@ -149,10 +149,11 @@ def _measured(summary: Summary, surgery: Surgery, tally: Tally, settings: Settin
     notes = summary.notes
     if tally.unrotated:
         notes += (f"{tally.unrotated} layers do not determine their singular vectors, and stayed in weight space.",)
-    moves = summary.operation in ("teleport", "analogy", "paramdelta", "bank build")
     return replace(
         summary,
-        distance_from_addition=(math.sqrt(tally.departure / plain) if plain > 0 else 0.0) if moves else None,
+        distance_from_addition=(math.sqrt(tally.departure / plain) if plain > 0 else 0.0)
+        if surgery.reports_distance
+        else None,
         kept=1 - tally.dropped / ((tally.update + tally.dropped) or 1)
         if summary.operation == "extract" or settings.emit == "peft"
         else None,

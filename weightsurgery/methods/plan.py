@@ -77,6 +77,9 @@ class Surgery:
     adapter_layers: Mapping[str, AdapterLayer] = field(default_factory=dict)
     spectral: bool = False
     guards_rounding: bool = True
+    reports_distance: bool = False
+    precious: bool = False
+    """The result was trained, and cannot be recomputed."""
     out: PathLike | None = None
 
     def base(self, name: str) -> Tensor:

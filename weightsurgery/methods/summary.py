@@ -30,6 +30,8 @@ class Summary:
     dry_run: bool = False
     state_dict: dict[str, Any] | None = field(default=None, repr=False)
     """The result, if the target was a state dict and no `out` was given."""
+    side_files: dict[str, bytes] | None = field(default=None, repr=False)
+    """The side files that go with `state_dict`."""
     residual: Residual | None = field(default=None, repr=False)
     """Likewise, if a residual was emitted."""
 

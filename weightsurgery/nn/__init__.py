@@ -4,6 +4,7 @@ from weightsurgery.errors import need
 
 need("torch", extra="torch", purpose="weightsurgery.nn")
 
+from weightsurgery.nn.live import LiveBank  # noqa: E402
 from weightsurgery.nn.svft import SVFT  # noqa: E402
 
-__all__ = ["SVFT"]
+__all__ = ["SVFT", "LiveBank"]

@@ -47,10 +47,8 @@ class BandUpdate(torch.nn.Module):
 
     def update(self) -> torch.Tensor:
         k = self.u.shape[1]
-        # Under autocast the products would round to 16 bits, and differ from the residual that is saved.
-        with torch.autocast(self.band.device.type, enabled=False):
-            core = self.band.new_zeros(k * k).index_copy(0, self.places, self.band).view(k, k)
-            return self.u @ (core @ self.vt) if self.u.shape[0] > k else (self.u @ core) @ self.vt
+        core = self.band.new_zeros(k * k).index_copy(0, self.places, self.band).view(k, k)
+        return self.u @ (core @ self.vt) if self.u.shape[0] > k else (self.u @ core) @ self.vt
 
     def forward(self, weight: torch.Tensor) -> torch.Tensor:
         return (weight + self.update().view(weight.shape)).to(weight.dtype)

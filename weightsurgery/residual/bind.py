@@ -126,8 +126,8 @@ class _Binder:
                 self.replaced.add(home)
             return
         for place in pairing.pairs.get(name, [home]):
-            if isinstance(update, LowRank) and update.layer and isinstance(self.updates.get(place), LowRank):
-                self.updates[place] = update.plus(self.updates[place])  # type: ignore[arg-type]  # As PEFT merges both.
+            if isinstance(update, LowRank) and update.layer and isinstance(earlier := self.updates.get(place), LowRank):
+                self.updates[place] = LowRank.stacked([update, earlier])  # PEFT merges both into the tied weight.
             elif name in self.residual.untied or (name in pairing.tied and self._comes_apart(name, place, update)):
                 self.untied[pairing.spell(name)] = place
                 place, update = pairing.spell(name), update or Zeros(original)

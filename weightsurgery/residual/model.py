@@ -8,7 +8,7 @@ from weightsurgery.checkpoint.model import Checkpoint
 from weightsurgery.checkpoint.precision import Values
 from weightsurgery.checkpoint.sidefiles import SideChange
 from weightsurgery.checkpoint.tensor import Tensor
-from weightsurgery.residual.updates import Update
+from weightsurgery.residual.updates import Update, kind_of
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,12 @@ class Residual:
     @property
     def label(self) -> str:
         return self.origin.label
+
+    @property
+    def kind(self) -> str:
+        """As `extract` calls it. Vectors and a few awkward layers are dense in every kind."""
+        kinds = set(map(kind_of, self.updates.values()))
+        return "svft" if self.spectral or "band" in kinds else "lora" if "lowrank" in kinds else "dense"
 
     @property
     def names(self) -> list[str]:

@@ -15,7 +15,7 @@ from weightsurgery.checkpoint.precision import FLOATS
 from weightsurgery.checkpoint.sidefiles import SideChange, without_paths
 from weightsurgery.checkpoint.staging import Destination
 from weightsurgery.checkpoint.tensor import MemoryTensor, Tensor, is_matrix
-from weightsurgery.checkpoint.writer import FileWriter, Slot
+from weightsurgery.checkpoint.writer import write_file
 from weightsurgery.errors import SurgeryError
 from weightsurgery.linalg.bands import band_size
 from weightsurgery.residual.model import NewRows, Residual
@@ -82,10 +82,8 @@ def save(residual: Residual, destination: Destination) -> None:
     for name, update in residual.updates.items():
         entries[name], own = encode(name, update, residual.parents.get(name))
         parts |= own
-    slots = {name: Slot(tensor.dtype, tensor.shape) for name, tensor in parts.items()}
-    with destination.staged() as draft, FileWriter(draft, slots, metadata(residual, entries)) as writer:
-        for name, tensor in parts.items():
-            writer.copy(name, tensor, 0, tensor.size)
+    with destination.staged() as draft:
+        write_file(draft, parts, metadata(residual, entries))
 
 
 def read(file: Checkpoint, record: Document) -> Residual:

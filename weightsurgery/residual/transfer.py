@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from weightsurgery.checkpoint import compare, sidefiles, ties
-from weightsurgery.checkpoint.model import Checkpoint, Files, config_of, is_weight
+from weightsurgery.checkpoint.model import Checkpoint, Files, is_weight
 from weightsurgery.checkpoint.names import homeless, match
 from weightsurgery.checkpoint.pairing import in_style_of, nothing_matches, pair, shape_mismatch
 from weightsurgery.checkpoint.precision import Values
@@ -16,6 +16,7 @@ from weightsurgery.checkpoint.views import Difference, Rows, row_count
 from weightsurgery.checkpoint.vocabulary import Table, read_vocabulary
 from weightsurgery.errors import SurgeryError, refuse_all, some
 from weightsurgery.residual.bind import NO_TOKENIZERS, bind
+from weightsurgery.residual.class_rows import claimed_rows, is_class_head, place_claims, relocate
 from weightsurgery.residual.model import NewRows, Residual
 from weightsurgery.residual.updates import Update, same_update
 
@@ -60,19 +61,27 @@ class Transfer:
 
 
 def line_up(
-    residual: Residual, *, source: Checkpoint, target: Checkpoint, selection: Selection, files: Files | None = None
+    residual: Residual,
+    *,
+    source: Checkpoint,
+    target: Checkpoint,
+    selection: Selection,
+    files: Files | None = None,
+    may_be_empty: bool = False,
 ) -> Transfer:
     """Check that the residual fits both models, and place it. `files` stand in for the target's side files."""
     source = source if source is target else in_style_of(source, target)
     globbed = selection.include or selection.exclude or selection.copy
     residual = bind(residual, source, selection, match(source.tensors, target).pairs if globbed else None)
-    if not residual.names:
+    if not residual.names and not may_be_empty:
         raise SurgeryError(
             f"{residual.label} changes none of the {'selected ' if globbed else ''}tensors of {source.label}, so the "
             "result would equal the target. Check that the inputs are the right ones."
         )
     assert residual.side is not None
-    files, conflicts = sidefiles.merge(residual.side, target.files if files is None else files, target.label)
+    side, claims = claimed_rows(residual.side)
+    files, conflicts = sidefiles.merge(side, target.files if files is None else files, target.label)
+    files, moves = place_claims(claims, files)
     aliases = {alias: source.tensors[stored] for alias, stored in residual.untied.items()}
     full = replace(source, tensors={**residual.whole, **source.tensors, **aliases}, aliases={**source.aliases})
     needed = list(dict.fromkeys([*residual.updates, *residual.new_rows]))
@@ -105,7 +114,8 @@ def line_up(
                     f"{tensor.label} holds integers, but {original.label} holds floats. It may be quantized."
                 )
             elif update is not None:
-                sites.setdefault(home, Site(update, original, tensor, rows))
+                moved = relocate(update, original, tensor, moves) if moves and is_class_head(name) else update
+                sites.setdefault(home, Site(moved, original, tensor, rows))
             if name in residual.new_rows:
                 new_rows[home] = _renumbered(
                     residual, name, source_files, files or source_files, target.tensors[untied.get(home, home)]
@@ -127,7 +137,6 @@ def line_up(
     refuse_all(problems)
     if target.form == "file" and residual.side.after:
         notes.append(f"The output is one file, so the fine-tune's {some(residual.side.after)} did not travel with it.")
-    config_of(files, "the output")
     return Transfer(residual, sites, Baggage(files, whole, new_rows, untied, tuple(notes)))
 
 

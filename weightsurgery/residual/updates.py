@@ -1,6 +1,6 @@
 """The kinds of update to one tensor. All but `Band` are tensors, which stream block by block."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -74,12 +74,14 @@ class LowRank(Tensor):
     def parts(self) -> tuple[Tensor, ...]:
         return self.left, self.right
 
-    def plus(self, other: "LowRank") -> "LowRank":
+    @classmethod
+    def stacked(cls, terms: Sequence["LowRank"]) -> "LowRank":
+        """The sum of several, whose ranks add up."""
         left, right = (
-            np.hstack([self.left.matrix(), other.left.matrix()]),
-            np.vstack([self.right.matrix(), other.right.matrix()]),
+            np.hstack([term.left.matrix() for term in terms]),
+            np.vstack([term.right.matrix() for term in terms]),
         )
-        return LowRank(self.label, self.shape, MemoryTensor(self.label, left), MemoryTensor(self.label, right))
+        return cls.of(terms[0], left, right)
 
     @property
     def is_compact(self) -> bool:

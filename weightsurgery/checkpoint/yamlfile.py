@@ -1,0 +1,52 @@
+"""YAML files that people write: recipes and training configs."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from weightsurgery.checkpoint.documents import Document
+from weightsurgery.checkpoint.folder import read_small
+from weightsurgery.errors import SurgeryError, nearest
+
+_LARGEST = 4_000_000
+_MOST_VALUES = 500_000
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        """YAML would keep the last of two equal keys without a word."""
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key.value, str):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def read_yaml(path: Path) -> Document:
+    try:
+        found = [document for document in yaml.load_all(read_small(path, _LARGEST), _Loader) if document is not None]
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        raise SurgeryError(f"{path} is not valid YAML in UTF-8: {' '.join(str(error).split())}") from None
+    if len(found) != 1 or not isinstance(found[0], dict):
+        raise SurgeryError(f"{path} must hold one YAML document of `key: value` lines.")
+    pending, count = [found[0]], 0
+    while pending:  # Aliases can make a small file stand for an endless document.
+        value = pending.pop()
+        children = list(value.values()) if isinstance(value, dict) else value if isinstance(value, list) else []
+        pending += children
+        if (count := count + len(children)) > _MOST_VALUES:
+            raise SurgeryError(f"{path} expands to more than {_MOST_VALUES:,} values, which is past the limit.")
+    return found[0]
+
+
+def unknown_keys(given: Iterable[object], known: Iterable[str], where: str) -> list[str]:
+    valid = list(known)
+    return [
+        f"{where} has the unknown key {key!r}. The nearest valid one is {nearest(str(key), valid, 1)}."
+        for key in given
+        if key not in valid
+    ]

@@ -1,0 +1,67 @@
+"""`ws merge`."""
+
+from typing import Any
+
+import click
+
+import weightsurgery as api
+from weightsurgery.cli.shared import SURGERY, Command, options, pairs, run
+
+METHODS = (
+    "linear, slerp, task_arithmetic, ties, dare_linear, dare_ties, della, della_linear, breadcrumbs, "
+    "breadcrumbs_ties, model_stock, tsv or iso_c"
+)
+
+
+def _setting(text: str) -> list[dict[str, Any]]:
+    """`mlp:0,1;0.5` is a gradient from 0 to 1 for names with `mlp` in them, and 0.5 for the rest."""
+    parts = (part.rpartition(":") for part in text.split(";"))
+    return [{"filter": name, "value": values.split(",")} for name, _, values in parts]
+
+
+def merge_options(command: Command) -> Command:
+    for option in (
+        click.option("--seed", default=0, show_default=True, help="For the random methods."),
+        click.option(
+            "--set",
+            "parameters",
+            multiple=True,
+            metavar="NAME=VALUE",
+            callback=pairs,
+            help="Any other parameter, such as normalize=false.",
+        ),
+        click.option("--t", metavar="VALUE", help="For slerp: 0 is the first model and 1 the second."),
+        click.option("--density", metavar="VALUE", help="The share of each update that a sparse method keeps."),
+        click.option(
+            "--weight",
+            "weights",
+            multiple=True,
+            metavar="VALUE",
+            help="Once for each input: 0.5, a gradient 0,1 over the blocks, or by name 'mlp:0.2;1'.",
+        ),
+    ):
+        command = option(command)
+    return command
+
+
+def with_parameters(given: dict[str, Any]) -> dict[str, Any]:
+    stated = {name: given.pop(name) for name in ("t", "density")} | given["parameters"]
+    parameters = {name: _setting(text) for name, text in stated.items() if text is not None}
+    return given | {"parameters": parameters, "weights": [_setting(text) for text in given["weights"]]}
+
+
+@click.command()
+@click.argument("inputs", nargs=-1)
+@click.option("--config", metavar="RECIPE", help="A mergekit recipe, in place of the inputs and the next options.")
+@click.option("--method", help=f"{METHODS}.")
+@click.option("--base", metavar="CKPT", help="The model that the inputs were tuned from.")
+@merge_options
+@options(SURGERY)
+def merge(**given: Any) -> None:
+    """Merge checkpoints, residuals and adapters into one model.
+
+    \b
+    ws merge --method ties --density 0.3 --base base maths code -o both
+    ws merge --config recipe.yml -o merged
+    """
+    run(api.merge, **with_parameters(given))

@@ -1,0 +1,129 @@
+"""The figures for one tensor, one pair of tensors, and the residuals' updates to them."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from itertools import combinations
+
+import numpy as np
+
+from weightsurgery.checkpoint.compare import same_values
+from weightsurgery.checkpoint.precision import Values
+from weightsurgery.checkpoint.tensor import Tensor, is_matrix, spans
+from weightsurgery.diagnostics.report import Effect, LayerReport, Spectrum, Status
+from weightsurgery.linalg import bands
+from weightsurgery.linalg.arrays import Array, energy, like, to_numpy
+from weightsurgery.linalg.subspaces import Leading, leading, principal_cosines
+from weightsurgery.linalg.svd import RANK_TOLERANCE
+from weightsurgery.residual.transfer import Site
+from weightsurgery.residual.transport import Layer
+from weightsurgery.residual.updates import Band
+
+Put = Callable[[Values], Array]
+Products = dict[tuple[str, str], Values]
+"""For each pair of residuals, over one tensor: 1, a·b and |a|·|b|."""
+
+# Singular values this close, as a share of the largest, swap their vectors under the slightest training.
+NEAR = 1e-5
+_IMAGE = 64
+
+
+def status_of(values: Values) -> Status:
+    low, high = (float(values.min()), float(values.max())) if values.size else (0, 1)
+    if not math.isfinite(low) or not math.isfinite(high):
+        return "nan"
+    return "zero" if low == high == 0 else "constant" if low == high and values.size > 1 else "ok"
+
+
+def _describe(tensor: Tensor, top: int, put: Put) -> tuple[Spectrum, Leading | None]:
+    values = tensor.shared()
+    status = status_of(values)
+    if status == "nan":
+        return Spectrum(status), None
+    if status == "zero" or not is_matrix(tensor.shape):
+        return Spectrum(status, math.sqrt(energy(values))), None
+    found = leading(put(values.reshape(tensor.shape[0], -1)), top)
+    s = to_numpy(found.s)
+    present = s[s > RANK_TOLERANCE * s[0]]
+    shares, close = present / present.sum(), -np.diff(present) < NEAR * s[0]
+    spectrum = Spectrum(
+        status,
+        norm=float(np.linalg.norm(s)),
+        rank=present.size,
+        effective_rank=math.exp(-float(shares @ np.log(shares))),
+        stable_rank=float(np.sum((s / s[0]) ** 2)),
+        condition_number=float(s[0] / s[-1]) if present.size == s.size else None,
+        near_repeated=int(np.sum(np.append(close, False) | np.append(False, close))),
+        singular_values=s,
+    )
+    return spectrum, found
+
+
+def single(name: str, tensor: Tensor, put: Put) -> LayerReport:
+    spectrum, _ = _describe(tensor, 0, put)
+    return LayerReport(name, tensor.shape, spectrum.status, spectrum)
+
+
+def pair(name: str, source: Tensor, target: Tensor, top: int, put: Put) -> LayerReport:
+    before, old = _describe(source, top, put)
+    same = source.dtype == target.dtype and same_values(source, target)
+    after, new = (before, old) if same else _describe(target, top, put)
+    order: list[Status] = ["ok", "constant", "zero", "nan"]
+    report = LayerReport(name, source.shape, max(before.status, after.status, key=order.index), before, after)
+    if before.norm is None or after.norm is None:
+        return report
+    moved = 0.0 if same else sum(energy(target.values(*span) - source.values(*span)) for span in spans(0, source.size))
+    report = replace(report, drift=math.sqrt(moved) / before.norm if before.norm else None if moved else 0.0)
+    if before.norm and after.norm:
+        cosine = (before.norm**2 + after.norm**2 - moved) / (2 * before.norm * after.norm)
+        report = replace(report, cosine=min(1.0, max(-1.0, cosine)))
+    if old is None or new is None:
+        return report
+    count = min(old.u.shape[1], new.u.shape[1])
+    cross = new.u[:, :count].T @ old.u[:, :count]
+    cosines = [to_numpy(principal_cosines(each)) for each in (cross, new.v[:, :count].T @ old.v[:, :count])]
+    left, right = (np.degrees(np.arccos(np.ones(count) if same else each)) for each in cosines)
+    return replace(
+        report,
+        max_angle_deg=float(left[-1]),
+        right_max_angle_deg=float(right[-1]),
+        procrustes_error=0.0 if same else math.sqrt(2 - 2 * float(cosines[0].mean())),
+        spectrum_change=math.sqrt(energy(new.s - old.s)) / before.norm,
+        angles_deg=left,
+        right_angles_deg=right,
+        alignment=np.abs(to_numpy(cross)[:_IMAGE, :_IMAGE]).astype(np.float32),
+    )
+
+
+def effects(sites: Mapping[str, Site], put: Put) -> tuple[tuple[Effect, ...], Products]:
+    """For the residuals, by name, that update one tensor."""
+    first = next(iter(sites.values()))
+    layer = Layer(first.source, first.target, put)
+    plain = {name: layer.move(site.update, "addition").update.shared() for name, site in sites.items()}
+    products = {
+        (a, b): np.array([1.0, plain[a] @ plain[b], np.abs(plain[a]) @ np.abs(plain[b])])
+        for a, b in combinations(plain, 2)
+    }
+    return tuple(_effect(name, site, layer, plain[name]) for name, site in sites.items()), products
+
+
+def _effect(name: str, site: Site, layer: Layer, plain: Values) -> Effect:
+    total = energy(plain)
+    if not (is_matrix(site.source.shape) and 0 < total < math.inf):
+        return Effect(name, math.sqrt(total), None, None, 0.0, 0.0)
+    teleported, reused = layer.move(site.update, "procrustes"), layer.move(site.update, "spectral")
+    basis = layer.target_basis
+    present = basis.s > RANK_TOLERANCE * basis.s[0]
+    before, after = (
+        basis.u.T @ like(values.reshape(site.source.shape[0], -1), basis.u) @ basis.vt.T
+        for values in (plain, teleported.update.shared())
+    )
+    banded = bands.from_matrix(after, site.update.off_diag if isinstance(site.update, Band) else 2)
+    return Effect(
+        name,
+        math.sqrt(total),
+        inside_target=min(1.0, energy(before[present][:, present]) / total),
+        band_after_teleport=min(1.0, energy(banded) / (total - teleported.shrinkage)) if basis.distinct else None,
+        teleport_vs_addition=math.sqrt(teleported.departure / total),
+        paramdelta_vs_addition=math.sqrt(reused.departure / total),
+    )

@@ -1,0 +1,1 @@
+"""Merges several fine-tunes of one base into one model."""
