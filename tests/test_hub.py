@@ -16,6 +16,8 @@ from tests import papers
 from tests.builders import assert_same, load, save
 from tests.test_adapters import train_adapter
 from weightsurgery.checkpoint.hub import download
+from weightsurgery.checkpoint.labels import unused_rows
+from weightsurgery.checkpoint.locate import open_weights
 
 pytestmark = [pytest.mark.hub, pytest.mark.filterwarnings("ignore::UserWarning")]
 SMOL = "HuggingFaceTB/SmolLM2-135M"
@@ -101,3 +103,8 @@ def test_an_rslora_adapter_on_gpt2s_hub_file():
 )
 def test_inspects_verdict(other, verdict):
     assert ws.inspect(SMOL, other, include="model.layers.1?.self_attn.*").verdict == verdict
+
+
+def test_detr_has_unused_rows_for_new_classes():
+    config = open_weights("facebook/detr-resnet-50", "model").config
+    assert unused_rows(config) == [0, 12, 26, 29, 30, 45, 66, 68, 69, 71, 83]

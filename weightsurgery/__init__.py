@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from weightsurgery.diagnostics.inspection import inspect
     from weightsurgery.methods.bank import Bank
     from weightsurgery.methods.decompose import decompose
+    from weightsurgery.methods.experts import expand_experts, join_experts, list_experts, merge_experts, split_experts
     from weightsurgery.methods.extract import extract
     from weightsurgery.methods.merge.run import merge
     from weightsurgery.methods.move import analogy, apply, paramdelta, teleport
@@ -31,15 +32,21 @@ __all__ = [
     "analogy",
     "apply",
     "decompose",
+    "expand_experts",
     "extract",
     "inspect",
+    "join_experts",
+    "list_experts",
     "load_residual",
     "merge",
+    "merge_experts",
     "paramdelta",
+    "split_experts",
     "teleport",
 ]
 
 _HOMES = {
+    "methods.experts": ("expand_experts", "join_experts", "list_experts", "merge_experts", "split_experts"),
     "diagnostics.inspection": ("inspect",),
     "methods.bank": ("Bank",),
     "methods.merge.run": ("merge",),

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -25,6 +26,8 @@ class Destination:
     precious: bool = False
     holds_model: bool = True
     """Otherwise, replacing a folder only replaces the files that are written anew."""
+    stale: str = ""
+    """And those whose names fit this regular expression."""
 
     def check(self, inputs: Iterable[Path] = ()) -> None:
         """Refuse to replace an input, anything without `force`, and a folder that is not a model."""
@@ -87,6 +90,7 @@ class Destination:
                 sync(path)
         if self.is_folder and final.exists():
             written = {path.relative_to(draft).as_posix() for path in draft.rglob("*")}
+            written |= {path.name for path in final.iterdir() if re.fullmatch(self.stale, path.name)}
             _keep_other_files(final, draft, _model_files(final, draft) if self.holds_model else written)
             if not _exchange(draft, final):
                 aside.mkdir()

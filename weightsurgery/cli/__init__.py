@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from weightsurgery.cli import bank, inspection, merge, surgery
+from weightsurgery.cli import bank, experts, inspection, merge, surgery
 from weightsurgery.cli.shared import printable
 from weightsurgery.errors import SurgeryError
 from weightsurgery.version import __version__
@@ -57,7 +57,7 @@ def ws() -> None:
     """
 
 
-for command in (*surgery.COMMANDS, inspection.inspect, bank.bank, merge.merge):
+for command in (*surgery.COMMANDS, inspection.inspect, bank.bank, merge.merge, experts.experts):
     ws.add_command(command)
 
 

@@ -131,10 +131,10 @@ def _planned(surgery: Surgery, settings: Settings, out: Path | None) -> Summary:
 
 
 def _measured(summary: Summary, surgery: Surgery, tally: Tally, settings: Settings) -> Summary:
-    if not (tally.update or tally.dropped or surgery.baggage.whole or surgery.baggage.new_rows):
+    if surgery.guarded and not (tally.update or tally.dropped or surgery.baggage.whole or surgery.baggage.new_rows):
         raise SurgeryError("The update is zero, so the result would equal the target. Was it trained?")
     lost = min(1.0, tally.rounding / tally.update) if tally.update else 0.0
-    if lost > _MOST_ROUNDED and surgery.guards_rounding and not settings.lossy:
+    if lost > _MOST_ROUNDED and surgery.guarded and not settings.lossy:
         wider = "--dtype float32" if settings.float_dtype != "F32" else "--dtype float64"
         raise SurgeryError(
             f"Rounding to the output's dtype would lose {lost:.0%} of the update, which is too small for it. "

@@ -76,7 +76,8 @@ class Surgery:
     """The tensors whose update was made on this very tensor, so that the tuned values can be had exactly."""
     adapter_layers: Mapping[str, AdapterLayer] = field(default_factory=dict)
     spectral: bool = False
-    guards_rounding: bool = True
+    guarded: bool = True
+    """Whether it is an error if the update is zero, or is mostly lost to rounding."""
     reports_distance: bool = False
     precious: bool = False
     """The result was trained, and cannot be recomputed."""

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from weightsurgery.checkpoint import configs, documents
-from weightsurgery.checkpoint.labels import is_unused, labels_of, with_labels
+from weightsurgery.checkpoint.labels import unused_rows, used_rows, with_labels
 from weightsurgery.checkpoint.model import Files, config_of
 from weightsurgery.checkpoint.sidefiles import SideChange
 from weightsurgery.checkpoint.tensor import MemoryTensor, Tensor
@@ -20,11 +20,7 @@ def claimed_rows(side: SideChange) -> tuple[SideChange, dict[int, str]]:
     if b'"learnt_rows"' not in side.after.get("config.json", b""):
         return side, {}
     was, now = config_of(side.before, "the source"), config_of(side.after, "the fine-tune")
-    claims = {
-        row: name
-        for row, name in labels_of(now).items()
-        if is_unused(labels_of(was).get(row, "")) and not is_unused(name)
-    }
+    claims = {row: name for name, row in used_rows(now).items() if row in unused_rows(was)}
     if not claims:
         return side, {}
     rest = documents.readable(configs.take(now, was, ("id2label", "label2id", "learnt_rows")))
@@ -36,16 +32,14 @@ def place_claims(claims: Mapping[int, str], files: Files) -> tuple[dict[str, byt
     if not claims:
         return dict(files), {}
     config = config_of(files, "the output")
-    labels = labels_of(config)
-    rows = {name: row for row, name in labels.items()}
-    free = [row for row, name in sorted(labels.items()) if is_unused(name) and row not in claims]
-    places = {}
+    rows, unused = used_rows(config), unused_rows(config)
+    free, places = [row for row in unused if row not in claims], {}
     for row, name in claims.items():
-        if name not in rows and not is_unused(labels.get(row, "")) and not free:
+        if name not in rows and row not in unused and not free:
             raise SurgeryError(
                 f"The class head has no unused row left for {name!r}. Combine fewer classes in one model."
             )
-        places[row] = rows[name] if name in rows else row if is_unused(labels.get(row, "")) else free.pop(0)
+        places[row] = rows[name] if name in rows else row if row in unused else free.pop(0)
     entered = documents.readable(with_labels(config, {places[row]: name for row, name in claims.items()}))
     return {**files, "config.json": entered}, {row: place for row, place in places.items() if row != place}
 

@@ -210,8 +210,8 @@ def merged(surgeries: Sequence[Surgery], recipe: Recipe, seed: int, selection: S
         adapter_layers={name: layer for each in surgeries for name, layer in each.adapter_layers.items()},
         spectral=False,
         reports_distance=False,
-        # An average of two 16-bit models often lies halfway between neighbours, and nothing is wrong with that.
-        guards_rounding=method not in _INTERPOLATING,
+        # An average of two 16-bit models often lies halfway between neighbours, and one may equal the first.
+        guarded=method not in _INTERPOLATING,
     )
 
 

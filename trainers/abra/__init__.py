@@ -1,0 +1,1 @@
+"""ABRA's domain and class experts."""

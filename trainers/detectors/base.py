@@ -1,0 +1,116 @@
+"""What the trainers and the evaluation need of a promptable detector."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from trainers.data.images import fitted
+from trainers.detectors.criterion import Target
+from weightsurgery.checkpoint import documents
+from weightsurgery.checkpoint.model import Checkpoint
+from weightsurgery.checkpoint.sidefiles import edited
+
+Features = list[Tensor]
+"""One image's maps from the stem, each (channels, height, width)."""
+PROCESSOR = "preprocessor_config.json"
+
+
+class Detector(ABC):
+    """The model stays in evaluation mode, also while it trains: ABRA's recipe has no dropout."""
+
+    adapted: tuple[str, ...]
+    """Globs for the modules that experts train."""
+    slow = ("*.sampling_offsets.*", "*.reference_points*", "*backbone.*")
+    """Globs for the parameters that train at a tenth of the rate."""
+
+    def __init__(self, model: Any, checkpoint: Checkpoint, image_size: int | None) -> None:
+        self.model, self.checkpoint = model.eval().requires_grad_(False), checkpoint
+        files = checkpoint.files
+        nested = documents.parse(files.get("processor_config.json", b"{}"), "processor_config.json").get(
+            "image_processor"
+        )
+        self._processor = nested or documents.parse(files.get(PROCESSOR, b"{}"), f"{PROCESSOR} of {checkpoint.label}")
+        size = self._processor.get("size") or {}
+        size = (
+            size if isinstance(size, dict) else {"shortest_edge": size, "longest_edge": self._processor.get("max_size")}
+        )
+        short = size.get("shortest_edge") or size.get("height") or 800
+        long = size.get("longest_edge") or round(short * 1333 / 800)
+        self._resized = image_size not in (None, short)
+        self.short, self.long = (
+            (image_size, round(image_size * max(long / short, 4 / 3)))
+            if image_size and self._resized
+            else (short, long)
+        )
+        self._mean = torch.tensor(self._processor.get("image_mean", (0.485, 0.456, 0.406)))[:, None, None]
+        self._spread = torch.tensor(self._processor.get("image_std", (0.229, 0.224, 0.225)))[:, None, None]
+
+    @property
+    def preparation(self) -> tuple[object, ...]:
+        """All that `pixels` depends on."""
+        return self.short, self.long, self._mean.tolist(), self._spread.tolist()
+
+    def pixels(self, image: Image.Image, zoom: float = 1.0) -> Tensor:
+        """(3, height, width), resized and normalised."""
+        size = fitted(*image.size, round(self.short * zoom), round(self.long * zoom))
+        values = torch.from_numpy(np.array(image.resize(size, Image.Resampling.BILINEAR))).permute(2, 0, 1)
+        return (values / 255 - self._mean) / self._spread
+
+    def side_files(self) -> dict[str, bytes]:
+        """The checkpoint's, with what training settled: evaluation then uses the same image size."""
+        files = dict(self.checkpoint.files)
+        if self._resized:
+            settings = self._processor | {"size": {"shortest_edge": self.short, "longest_edge": self.long}}
+            whole = documents.parse(files.get("processor_config.json", b"{}"), "processor_config.json")
+            if "image_processor" in whole:
+                files["processor_config.json"] = documents.readable(whole | {"image_processor": settings})
+            else:
+                files[PROCESSOR] = edited(files.get(PROCESSOR, b"{}"), settings)
+        return files
+
+    @abstractmethod
+    def stem_modules(self) -> list[torch.nn.Module]:
+        """The modules behind `stem`. While they are frozen, its results can be cached."""
+
+    @abstractmethod
+    def stem(self, pixels: Tensor) -> Features:
+        """Each image goes through alone, so that its features do not depend on the rest of a batch."""
+
+    @abstractmethod
+    def ask(self, phrases: Sequence[str], *, learning: bool = False) -> list[str]:
+        """Set the prompt. Returns the phrases that this model cannot detect."""
+
+    def known(self) -> list[str]:
+        """The classes that it has names for. An open vocabulary has none."""
+        return []
+
+    def head_parameters(self) -> list[torch.nn.Parameter]:
+        """What learning the prompt needs beyond the adapted modules."""
+        return []
+
+    def fold_head(self) -> dict[str, Tensor]:
+        """The tensors that `head_parameters` change, with their trained values."""
+        return {}
+
+    @abstractmethod
+    def losses(self, batch: Sequence[Features], targets: Sequence[Target]) -> dict[str, Tensor]: ...
+
+    @abstractmethod
+    def scores(self, batch: Sequence[Features]) -> tuple[Tensor, Tensor]:
+        """Each query's score for each phrase, and its box as in `Target`; (batch, queries, phrases or 4)."""
+
+
+def padded(maps: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """(batch, channels, height, width) in float32, and the mask of real positions."""
+    height, width = (max(each.shape[axis] for each in maps) for axis in (1, 2))
+    batch = maps[0].new_zeros((len(maps), len(maps[0]), height, width), dtype=torch.float32)
+    mask = batch.new_zeros((len(maps), height, width), dtype=torch.bool)
+    for index, each in enumerate(maps):
+        batch[index, :, : each.shape[1], : each.shape[2]] = each
+        mask[index, : each.shape[1], : each.shape[2]] = True
+    return batch, mask

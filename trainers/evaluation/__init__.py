@@ -1,0 +1,1 @@
+"""Scoring detectors, and looking at what they find."""

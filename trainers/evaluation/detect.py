@@ -1,0 +1,91 @@
+"""Draws what a detector finds."""
+
+import colorsys
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from trainers.data.dataset import phrases_for
+from trainers.data.images import decode, unlabelled
+from trainers.evaluation.evaluate import as_trained, open_predictor
+from trainers.evaluation.metrics import Found
+from trainers.evaluation.predictor import Inference
+from trainers.models import open_checkpoint
+from weightsurgery.checkpoint import documents
+from weightsurgery.checkpoint.documents import Document
+from weightsurgery.checkpoint.locate import CheckpointLike, PathLike
+from weightsurgery.checkpoint.staging import Destination
+from weightsurgery.errors import SurgeryError, nearest, refuse_all
+from weightsurgery.residual.load import ResidualLike, load_residual
+
+
+def detect(
+    model: CheckpointLike,
+    images: Sequence[PathLike],
+    *,
+    out: PathLike = "detections",
+    classes: Sequence[str] = (),
+    residual: ResidualLike | None = None,
+    over: CheckpointLike | None = None,
+    threshold: float = 0.3,
+    masks: bool = False,
+    force: bool = False,
+    **flags: Any,
+) -> dict[str, list[Document]]:
+    """Write each image with its boxes into `out`, beside `detections.json`, which is also returned."""
+    expert = None if residual is None else load_residual(residual)
+    classes, settings = as_trained(expert, classes, Inference.resolve(**flags))
+    pictures = unlabelled(images)
+    checkpoint = open_checkpoint(model, over=over, residual=expert)
+    destination = Destination(Path(out), is_folder=True, force=force, holds_model=False)
+    destination.check([*checkpoint.paths, *(picture.path for picture in pictures)])
+    predictor = open_predictor(checkpoint, settings)
+    classes = classes or predictor.known()
+    if not classes:
+        raise SurgeryError(f"{checkpoint.label} finds whatever it is asked for. Name that with --class.")
+    unknown = predictor.ask(phrases_for(classes, settings.prompts))
+    refuse_all(
+        [f"{checkpoint.label} has no class {name!r}. Nearest: {nearest(name, predictor.known())}." for name in unknown]
+    )
+    paths = [os.path.abspath(picture.path) for picture in pictures]  # noqa: PTH100  Symlinks keep their names.
+    root, results = os.path.commonpath([Path(path).parent for path in paths]), {}
+    with destination.staged() as draft:
+        for picture, path, found in zip(pictures, paths, predictor.predict(pictures), strict=True):
+            name, kept = Path(path).relative_to(root), Found(*(part[found.scores >= threshold] for part in found))
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
+            image = tinted(decode(picture), predictor.regions(picture)) if masks else decode(picture)
+            drawn(image, kept, classes).save(draft / name, quality=92)
+            results[name.as_posix()] = [
+                {"class": classes[label], "score": score, "box": box}
+                for box, score, label in zip(*(part.tolist() for part in kept), strict=True)
+            ]
+        (draft / "detections.json").write_bytes(documents.readable(results))
+    return results
+
+
+def _colour(index: int) -> tuple[int, ...]:
+    return tuple(round(255 * part) for part in colorsys.hsv_to_rgb((0.12 + 0.382 * index) % 1, 0.7, 1))
+
+
+def tinted(image: Image.Image, regions: np.ndarray) -> Image.Image:
+    """Expert 0's regions stay as they are, and each later expert's take a colour."""
+    colours = np.array([_colour(index) for index in range(regions.max() + 1)])[regions]
+    share = 0.4 * (regions > 0)[..., None]
+    return Image.fromarray((np.asarray(image) * (1 - share) + colours * share).astype(np.uint8))
+
+
+def drawn(image: Image.Image, found: Found, classes: Sequence[str]) -> Image.Image:
+    canvas, thickness = ImageDraw.Draw(image), max(2, max(image.size) // 400)
+    font = ImageFont.load_default(5 * thickness + 1)
+    for index in found.scores.argsort():
+        label, box = int(found.labels[index]), found.corners[index].tolist()
+        colour = _colour(label)
+        text, place = f"{classes[label]} {found.scores[index]:.2f}", (box[0], max(0, box[1] - 6 * thickness))
+        canvas.rectangle(box, outline=colour, width=thickness)
+        canvas.rectangle(canvas.textbbox(place, text, font), fill=colour)
+        canvas.text(place, text, "black", font)
+    return image

@@ -1,0 +1,59 @@
+"""What evaluation needs of any of the project's detectors."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from pydantic import Field
+
+from trainers.config import Running
+from trainers.data.dataset import Picture
+from trainers.evaluation.metrics import Found
+from trainers.runtime import Runtime
+from weightsurgery.engine.execute import progress_bar
+from weightsurgery.errors import SurgeryError
+
+
+class Inference(Running, frozen=True):
+    image_size: int | None = Field(default=None, ge=16)
+    prompts: dict[str, str] = Field(default_factory=dict)
+    cache: Path | None = None
+    expert: int | None = Field(default=None, ge=0)
+    gate_margin: float | None = None
+
+
+class Predictor(ABC):
+    def __init__(self, settings: Inference) -> None:
+        self.runtime = Runtime(settings)
+
+    @abstractmethod
+    def known(self) -> list[str]:
+        """The classes that it has names for. An open vocabulary has none."""
+
+    @abstractmethod
+    def ask(self, phrases: Sequence[str]) -> list[str]:
+        """Set what to look for. Returns the phrases that it cannot detect."""
+
+    @abstractmethod
+    def batch(self, pictures: Sequence[Picture]) -> list[Found]:
+        """For pictures of one size."""
+
+    def regions(self, picture: Picture) -> np.ndarray:
+        """The expert that a gate gives each pixel to."""
+        raise SurgeryError("Only a SAMO detector has masks to draw.")
+
+    @torch.no_grad()
+    def predict(self, pictures: Sequence[Picture]) -> list[Found]:
+        # Only images of one size share a batch: padding would make an image's result depend on its neighbours.
+        sizes: dict[tuple[int, int], list[int]] = {}
+        for index, picture in enumerate(pictures):
+            sizes.setdefault((picture.width, picture.height), []).append(index)
+        most = 4 if self.runtime.device.type == "cpu" else 8
+        found: dict[int, Found] = {}
+        with progress_bar(len(pictures), self.runtime.progress, "image") as advance, self.runtime.autocast():
+            for batch in (indices[at : at + most] for indices in sizes.values() for at in range(0, len(indices), most)):
+                found |= dict(zip(batch, self.batch([pictures[index] for index in batch]), strict=True))
+                advance(len(batch))
+        return [found[index] for index in range(len(pictures))]

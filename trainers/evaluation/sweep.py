@@ -1,0 +1,91 @@
+"""Chooses how to move a class expert, by trying each way on a validation set."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import weightsurgery as ws
+from trainers.data.open import DataLike, open_dataset
+from trainers.detectors.features import FeatureCache
+from trainers.evaluation.evaluate import as_trained, measure, open_predictor, scored_part
+from trainers.evaluation.predictor import Inference
+from trainers.models import in_memory, open_checkpoint, result_of
+from weightsurgery.checkpoint.documents import Document
+from weightsurgery.checkpoint.locate import CheckpointLike, PathLike
+from weightsurgery.checkpoint.model import Checkpoint
+from weightsurgery.methods.move import the_finetune
+from weightsurgery.methods.options import finite_scale, one_of
+from weightsurgery.methods.perform import destination
+from weightsurgery.residual.load import ResidualLike
+
+STAY = "source"
+METHODS: dict[str, Callable[..., ws.Summary]] = {
+    STAY: ws.analogy,
+    "analogy": ws.analogy,
+    "teleport": ws.teleport,
+    "project": partial(ws.teleport, align="project"),
+    "paramdelta": ws.paramdelta,
+}
+
+
+@dataclass(frozen=True)
+class Sweep:
+    candidates: list[Document]
+    """Each with `method`, `scale`, `AP` and `AP50`; the best comes first."""
+    out: Path | None
+
+    def as_json(self) -> Document:
+        return {"best": self.candidates[0], "candidates": self.candidates, "out": self.out and str(self.out)}
+
+
+def sweep(
+    residual: ResidualLike | None = None,
+    *,
+    source: CheckpointLike,
+    target: CheckpointLike,
+    data: DataLike,
+    tuned: CheckpointLike | None = None,
+    classes: Sequence[str] = (),
+    methods: Sequence[str] = (),
+    scales: Sequence[float] = (),
+    metric: str = "AP50",
+    over: CheckpointLike | None = None,
+    split: str | None = None,
+    out: PathLike | None = None,
+    force: bool = False,
+    **flags: Any,
+) -> Sweep:
+    """Score each method at each scale, always with "stay on the source", and write the best to `out` if given."""
+    one_of("metric", metric, "AP", "AP50")
+    for method in methods:
+        one_of("method", method, *METHODS)
+    scales = sorted(set(scales or (0.5, 0.75, 1.0, 1.25)), key=lambda scale: abs(scale - 1))
+    for scale in scales:
+        finite_scale(scale)
+    finetune = the_finetune(residual, tuned)
+    classes, settings = as_trained(finetune, classes, Inference.resolve(**flags))
+    dataset = scored_part(open_dataset(data, split, purpose="val"), classes)
+    old, new = (open_checkpoint(model, over=over) for model in (source, target))
+    if out is not None:
+        destination(out, "", new, (*old.paths, *new.paths), is_folder=new.form == "folder", force=force)
+    cache = FeatureCache(settings.cache)
+    candidates: list[Document] = []
+
+    def move(method: str, scale: float, prepare: Callable[[Checkpoint], Checkpoint], **options: Any) -> ws.Summary:
+        return METHODS[method](
+            finetune, source=old, target=prepare(old if method == STAY else new), scale=scale, **options
+        )
+
+    for method in dict.fromkeys([STAY, *(methods or METHODS)]):
+        for scale in dict.fromkeys([1.0, *scales] if method == STAY else scales):
+            model = result_of(move(method, scale, in_memory, dtype="float32"), new)
+            scores, _ = measure(open_predictor(model, settings, cache), dataset, settings.prompts)
+            candidates.append({"method": method, "scale": scale, "AP": scores.mean("AP"), "AP50": scores.mean("AP50")})
+    candidates.sort(key=lambda candidate: -candidate[metric])  # On a tie, the simpler method and the scale nearer 1.
+    best = candidates[0]
+    written = (
+        None if out is None else move(best["method"], best["scale"], lambda model: model, out=out, force=force).out
+    )
+    return Sweep(candidates, written)

@@ -1,0 +1,83 @@
+"""Builds transformers models from checkpoints, with any residual applied in memory."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+import transformers
+
+import weightsurgery as ws
+from weightsurgery.checkpoint.locate import CheckpointLike
+from weightsurgery.checkpoint.model import Checkpoint
+from weightsurgery.checkpoint.statedict import unwrap, wrap_all
+from weightsurgery.errors import SurgeryError, some
+from weightsurgery.methods.options import Settings
+from weightsurgery.residual.load import ResidualLike
+
+
+def open_checkpoint(
+    model: CheckpointLike, *, over: CheckpointLike | None = None, residual: ResidualLike | None = None
+) -> Checkpoint:
+    checkpoint = Settings(over=over).open(model, "model")
+    checkpoint = replace(checkpoint, files=checkpoint.files or checkpoint.nearby)
+    if residual is None:
+        return checkpoint
+    return result_of(ws.apply(residual, base=in_memory(checkpoint), dtype="float32"), checkpoint)
+
+
+def in_memory(checkpoint: Checkpoint) -> Checkpoint:
+    """As a target, this makes a surgery return its result instead of writing it."""
+    return replace(checkpoint, form="torch", shards={}, index=None)
+
+
+def result_of(summary: ws.Summary, target: Checkpoint) -> Checkpoint:
+    assert summary.state_dict is not None and summary.side_files is not None
+    return replace(in_memory(target), tensors=wrap_all(summary.state_dict, target.label)[0], files=summary.side_files)
+
+
+def state_dict(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
+    """Copies, which training may change."""
+    tensors = checkpoint.tensors.items()
+    return {name: unwrap(t.raw(0, t.size).reshape(t.shape).copy(), t.dtype, as_torch=True) for name, t in tensors}
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Without transformers' loading reports and bars: what matters in them is checked here."""
+    logging = transformers.logging
+    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        if bars:
+            logging.enable_progress_bar()
+
+
+def build(checkpoint: Checkpoint, classes: Any) -> Any:
+    """The float32 model. `classes` maps config classes to model classes, as transformers' auto mappings do."""
+    kind = checkpoint.config.get("model_type")
+    if kind not in transformers.CONFIG_MAPPING or transformers.CONFIG_MAPPING[kind] not in classes:
+        raise SurgeryError(
+            f"{checkpoint.label} has no config.json for a suitable model of transformers (found: {kind})."
+        )
+    with quietly():
+        config = transformers.CONFIG_MAPPING[kind].from_dict(dict(checkpoint.config))
+        model, report = classes[type(config)].from_pretrained(
+            None,
+            config=config,
+            state_dict=state_dict(checkpoint),
+            dtype=torch.float32,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+        )
+    if lacking := sorted([*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])]):
+        raise SurgeryError(
+            f"{checkpoint.label} lacks {some(lacking)} in the shape that its config gives. "
+            "If it is a partial checkpoint, name its base with --over."
+        )
+    return model

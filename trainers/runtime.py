@@ -1,0 +1,46 @@
+"""The device, precision and fellow processes of a run."""
+
+import os
+from contextlib import AbstractContextManager
+
+import torch
+from accelerate import Accelerator
+
+from trainers.config import Running
+from weightsurgery.engine.device import choose
+
+
+class Runtime:
+    def __init__(self, settings: Running) -> None:
+        present = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+        wanted = choose(present if settings.device == "auto" else settings.device, 0).torch_device or "cpu"
+        self.accelerator = Accelerator(cpu=wanted == "cpu") if "WORLD_SIZE" in os.environ else None
+        self.device: torch.device = self.accelerator.device if self.accelerator else torch.device(wanted)
+        self.rank: int = self.accelerator.process_index if self.accelerator else 0
+        self.processes: int = self.accelerator.num_processes if self.accelerator else 1
+        suits_bf16 = self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        self.bf16 = settings.precision == "bf16" or (settings.precision == "auto" and suits_bf16)
+        self.progress = settings.progress and self.rank == 0
+
+    def autocast(self) -> AbstractContextManager[object]:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)
+
+    def average(self, tensors: list[torch.Tensor]) -> None:
+        """Replace each tensor by its mean over the processes, in one exchange."""
+        if self.accelerator and self.processes > 1:
+            mean = self.accelerator.reduce(torch.cat([tensor.flatten() for tensor in tensors]), "mean")
+            for tensor, part in zip(tensors, mean.split([tensor.numel() for tensor in tensors]), strict=True):
+                tensor.copy_(part.view(tensor.shape))
+
+    def average_gradients(self, parameters: list[torch.nn.Parameter]) -> None:
+        """A parameter that no process has a gradient for keeps none, so the optimiser leaves it alone."""
+        if self.processes > 1:
+            present = torch.tensor([parameter.grad is not None for parameter in parameters], device=self.device).float()
+            gradients = [torch.zeros_like(each) if each.grad is None else each.grad for each in parameters]
+            self.average([*gradients, present])
+            for parameter, gradient, share in zip(parameters, gradients, present.tolist(), strict=True):
+                parameter.grad = gradient if share else None
+
+    def wait(self) -> None:
+        if self.accelerator:
+            self.accelerator.wait_for_everyone()

@@ -1,0 +1,1 @@
+"""SAMO: a source detector, adapted to unlabelled images with expert units and a gate."""

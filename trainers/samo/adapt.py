@@ -1,0 +1,200 @@
+"""Stage 2: adapts a base detector to a folder of unlabelled images."""
+
+import contextlib
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from pydantic import Field
+from torchvision.models.detection.image_list import ImageList
+
+from trainers.config import Schedule
+from trainers.data.dataset import Dataset, Picture
+from trainers.data.images import decode, unlabelled
+from trainers.loop import FREE_SETTINGS, Run, Task
+from trainers.runtime import Runtime
+from trainers.samo.augment import strong
+from trainers.samo.files import as_input, load_network, mirrored, save_network
+from trainers.samo.gate import dice_loss, gate_targets
+from trainers.samo.network import Boxes, Network, grid_of
+from trainers.saving import Training, file_destination
+from weightsurgery.checkpoint.locate import CheckpointLike, PathLike
+from weightsurgery.checkpoint.model import Checkpoint, record
+from weightsurgery.checkpoint.samo import Interval, Units, architecture_of
+from weightsurgery.errors import SurgeryError
+from weightsurgery.methods.experts import expanded
+from weightsurgery.residual.load import open_model
+
+
+class SamoSettings(Schedule, frozen=True):
+    experts: int = Field(default=2, ge=1)
+    split_at: Literal["layer1", "layer2", "layer3"] = "layer2"
+    intervals: tuple[Interval, ...] | None = None
+    scores: tuple[float, ...] | None = None
+    """The lowest score of a pseudo-label, for each expert. By default 0.9, 0.8, and so on down to 0.1."""
+    nms: float = Field(default=0.6, gt=0, le=1)
+    gate_margin: float = 0.6
+    gate_lr: float = Field(default=1e-3, gt=0)
+    ema: float | None = Field(default=None, ge=0, le=1)
+    """By default 0.999, or 1 − 3/steps in a run too short for that."""
+    weight_decay: float = Field(default=1e-4, ge=0)
+    clip: float | None = None
+
+    def units(self) -> Units:
+        usual = Units.usual(self.experts, self.split_at, self.gate_margin)
+        if any(given is not None and len(given) != self.experts for given in (self.intervals, self.scores)):
+            raise SurgeryError(f"`intervals` and `scores` need one entry for each of the {self.experts} experts.")
+        return replace(usual, intervals=self.intervals or usual.intervals)
+
+
+class View(NamedTuple):
+    index: int  # type: ignore[assignment]
+    flipped: bool
+    weak: torch.Tensor
+    strong: torch.Tensor
+
+
+class SamoTask(Task[list[View]]):
+    """All phases share one step: their losses reach disjoint parameters, so one update equals one per phase."""
+
+    optimiser = torch.optim.Adam
+
+    def __init__(self, base: Network, student: Network, pictures: Sequence[Picture], settings: SamoSettings) -> None:
+        self.base, self.student, self.teacher = (
+            base.requires_grad_(False),
+            student.train(),
+            copy.deepcopy(student).eval(),
+        )
+        self.teacher.requires_grad_(False).roi_heads.nms_thresh = settings.nms
+        self.base.roi_heads.nms_thresh = settings.nms
+        self._pictures, self._settings, self.count = pictures, settings, len(pictures)
+        self._device = next(student.parameters()).device
+        self.scores = settings.scores or [max(0.1, 0.9 - 0.1 * index) for index in range(settings.experts)]
+        self._spectrum: dict[int, Boxes] = {}
+        self.labelled = torch.zeros(settings.experts + 1)
+        """The pseudo-labels that each expert has had, and last the images."""
+
+    def groups(self) -> list[tuple[list[torch.nn.Parameter], float]]:
+        named = dict(self.student.named_parameters())
+        gate = [named.pop(name) for name in list(named) if name.startswith("gate.")]
+        return [(list(named.values()), 1.0), (gate, self._settings.gate_lr / self._settings.lr)]
+
+    def state(self) -> list[torch.Tensor]:
+        return [*self.teacher.parameters(), self.labelled]
+
+    def load(self, indices: list[int], rng: np.random.Generator) -> list[View]:
+        views = []
+        for index in indices:
+            image, flipped = (
+                as_input(decode(self._pictures[index]), self.base.architecture.image_size),
+                rng.random() < 0.5,
+            )
+            weak = image.flip(2) if flipped else image
+            views.append(View(index, flipped, weak, strong(weak, rng)))
+        return views
+
+    def losses(self, batch: list[View]) -> Mapping[str, torch.Tensor]:
+        student, teacher = self.student, self.teacher
+        with torch.no_grad():
+            seen, perceived = teacher.shared([view.weak.to(self._device) for view in batch])
+            found = teacher.detections(seen, teacher.features(seen, perceived))
+        images, shared = student.shared([view.strong.to(self._device) for view in batch])
+        losses = {}
+        self.labelled[-1] += len(batch)
+        for expert, lowest in enumerate(self.scores):
+            labels = [{key: each[key][each["scores"] >= lowest] for key in ("boxes", "labels")} for each in found]
+            self.labelled[expert] += sum(len(each["labels"]) for each in labels)
+            # An image without pseudo-labels would teach that all of it is background.
+            kept = [index for index, each in enumerate(labels) if len(each["labels"])]
+            if kept:
+                own = ImageList(images.tensors[kept], [images.image_sizes[index] for index in kept])
+                with _frozen(*((student.rpn, student.roi_heads) if expert else ())):
+                    features = student.experts[expert]((shared.detach() if expert else shared)[kept])
+                    losses[f"expert_{expert}"] = torch.stack(
+                        [*student.losses(own, features, [labels[i] for i in kept]).values()]
+                    ).sum()
+        if student.gate is not None:
+            targets = torch.stack([self._gate_target(view, grid_of(seen)) for view in batch])
+            losses["gate"] = dice_loss(student.gate(perceived, grid_of(seen)), targets)
+        return losses
+
+    def _gate_target(self, view: View, grid: tuple[int, int]) -> torch.Tensor:
+        """The base detector never changes, so it sees each image once."""
+        if view.index not in self._spectrum:
+            with torch.no_grad():
+                (self._spectrum[view.index],) = self.base(
+                    [(view.weak.flip(2) if view.flipped else view.weak).to(self._device)]
+                )
+        boxes, scores = (self._spectrum[view.index][key] for key in ("boxes", "scores"))
+        assert self.student.architecture.units is not None
+        intervals = self.student.architecture.units.intervals
+        return gate_targets(mirrored(boxes, view.weak.shape[2]) if view.flipped else boxes, scores, intervals, grid)
+
+    def after_step(self, step: int, steps: int) -> bool:
+        decay = min(0.999, max(0.0, 1 - 3 / steps)) if self._settings.ema is None else self._settings.ema
+        with torch.no_grad():
+            torch._foreach_lerp_(list(self.teacher.parameters()), list(self.student.parameters()), 1 - decay)
+        return False
+
+
+@contextlib.contextmanager
+def _frozen(*modules: torch.nn.Module) -> Iterator[None]:
+    """Gradients pass through what these modules compute meanwhile, but not into their weights."""
+    for module in modules:
+        module.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for module in modules:
+            module.requires_grad_(True)
+
+
+def samo_task(base: Checkpoint, pictures: Sequence[Picture], settings: SamoSettings, device: torch.device) -> SamoTask:
+    student = load_network(expanded(base, settings.units(), settings.seed), device)
+    return SamoTask(load_network(base, device), student, pictures, settings)
+
+
+def train_samo(
+    model: CheckpointLike,
+    *,
+    images: PathLike | Sequence[PathLike],
+    out: PathLike,
+    config: PathLike | None = None,
+    force: bool = False,
+    **flags: Any,
+) -> Training:
+    """Adapt a base detector without labels or source data, and save the teacher. `flags` are `SamoSettings`."""
+    settings, base = SamoSettings.resolve(config, **flags), open_model(model, "model")
+    classes, destination = architecture_of(base).classes, file_destination(Path(out), base.paths, force=force)
+    places = images if isinstance(images, Sequence) and not isinstance(images, str) else [images]
+    pictures, runtime = unlabelled(places), Runtime(settings)
+    inputs = {"model": base.identity, "images": Dataset(Path("images"), {}, pictures).identity}
+    run, task = (
+        Run(Path(out), settings, runtime, inputs, force=force),
+        samo_task(base, pictures, settings, runtime.device),
+    )
+    trained = run.train(task)
+    if runtime.rank == 0:
+        save_network(
+            task.teacher,
+            record("train samo", settings.model_dump(mode="json", exclude=FREE_SETTINGS), inputs),
+            destination,
+        )
+    run.finish()
+    rates = (task.labelled[:-1] / task.labelled[-1]).tolist()
+    notes = tuple(
+        f"Expert {expert} had no pseudo-label, and did not train: the teacher never scored a box {lowest:g}. "
+        "Lower `scores`."
+        for expert, (rate, lowest) in enumerate(zip(rates, task.scores, strict=True))
+        if not rate
+    )
+    details = {
+        "classes": list(classes),
+        "images": len(pictures),
+        "pseudo_labels_per_image": [round(rate, 2) for rate in rates],
+    }
+    return Training(Path(out), trained, details, notes)

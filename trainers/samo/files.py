@@ -1,0 +1,78 @@
+"""Networks to and from their checkpoints, and images to their input."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from trainers.data.images import fitted
+from trainers.models import state_dict
+from trainers.samo.network import LONGEST, Network, classifier
+from weightsurgery.checkpoint import documents
+from weightsurgery.checkpoint.documents import Document
+from weightsurgery.checkpoint.model import RECORD_KEY, Checkpoint
+from weightsurgery.checkpoint.samo import architecture_of
+from weightsurgery.checkpoint.staging import Destination
+from weightsurgery.checkpoint.statedict import wrap_all
+from weightsurgery.checkpoint.writer import write_file
+from weightsurgery.errors import SurgeryError
+
+IMAGENET = {"resnet18": "timm/resnet18.a1_in1k", "resnet50": "timm/resnet50.a1_in1k", "vgg16": "timm/vgg16.tv_in1k"}
+# timm holds VGG's first two fully connected layers as convolutions.
+_VGG_NAMES = {"pre_logits.fc1": "classifier.0", "pre_logits.fc2": "classifier.3", "head.fc": "classifier.6"}
+
+
+def _fill(module: torch.nn.Module, state: Mapping[str, torch.Tensor], label: str) -> None:
+    try:
+        module.load_state_dict(
+            {name: t.float() if t.is_floating_point() else t for name, t in state.items()}, assign=True
+        )
+    except RuntimeError as error:
+        raise SurgeryError(f"{label} does not fit the network: {' '.join(str(error).split())[:400]}") from None
+
+
+def imagenet_network(backbone: str, weights: Checkpoint) -> Any:
+    state = {}
+    for name, tensor in state_dict(weights).items():
+        module, _, leaf = name.rpartition(".")
+        state[f"{_VGG_NAMES.get(module, module)}.{leaf}"] = (
+            tensor.flatten(1) if module in _VGG_NAMES and tensor.ndim > 2 else tensor
+        )
+    with torch.device("meta"):
+        network = classifier(backbone)
+    _fill(network, state, weights.label)
+    return network
+
+
+def load_network(checkpoint: Checkpoint, device: torch.device) -> Network:
+    with torch.device("meta"):
+        network = Network(architecture_of(checkpoint))
+    _fill(network, state_dict(checkpoint), checkpoint.label)
+    anchors = network.rpn.anchor_generator  # Its cell anchors are neither parameters nor buffers.
+    anchors.cell_anchors = [anchors.generate_anchors(anchors.sizes[0], anchors.aspect_ratios[0])]
+    return placed(network, device).eval()
+
+
+def placed(network: Network, device: torch.device) -> Network:
+    return network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
+
+
+def save_network(network: Network, made: Document, destination: Destination) -> None:
+    tensors = wrap_all(dict(sorted(network.state_dict().items())), "the trained detector")[0]
+    with replace(destination, precious=True).staged() as draft:
+        write_file(
+            draft, tensors, {"format": "pt", **network.architecture.metadata(), RECORD_KEY: documents.compact(made)}
+        )
+
+
+def as_input(image: Image.Image, size: int) -> torch.Tensor:
+    """(3, height, width) from 0 to 1, with this short side."""
+    resized = image.resize(fitted(*image.size, size, round(LONGEST * size)), Image.Resampling.BILINEAR)
+    return torch.from_numpy(np.array(resized)).permute(2, 0, 1) / 255
+
+
+def mirrored(boxes: torch.Tensor, width: int) -> torch.Tensor:
+    return torch.stack([width - boxes[:, 2], boxes[:, 1], width - boxes[:, 0], boxes[:, 3]], 1)

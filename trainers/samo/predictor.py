@@ -1,0 +1,64 @@
+"""Runs a source or SAMO detector for evaluation."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from trainers.data.dataset import Picture, plain
+from trainers.data.images import decode
+from trainers.evaluation.metrics import Found
+from trainers.evaluation.predictor import Inference, Predictor
+from trainers.samo.files import as_input, load_network
+from weightsurgery.checkpoint.model import Checkpoint
+from weightsurgery.errors import SurgeryError
+
+
+class SamoPredictor(Predictor):
+    def __init__(self, checkpoint: Checkpoint, settings: Inference) -> None:
+        super().__init__(settings)
+        self._network, self._settings = load_network(checkpoint, self.runtime.device), settings
+        self._size, self._label = settings.image_size or self._network.architecture.image_size, checkpoint.label
+        count = len(self._network.experts)
+        if settings.expert is not None and settings.expert >= count:
+            raise SurgeryError(
+                f"{checkpoint.label} has {count} expert units, numbered from 0, so no expert {settings.expert}."
+            )
+        if settings.gate_margin is not None and (self._network.gate is None or settings.expert is not None):
+            raise SurgeryError("--gate-margin needs a model with two or more experts, and no --expert.")
+        self._asked: list[int | None] = []
+
+    def known(self) -> list[str]:
+        return list(self._network.architecture.classes)
+
+    def ask(self, phrases: Sequence[str]) -> list[str]:
+        labels = {plain(name): label for label, name in enumerate(self.known(), 1)}
+        self._asked = [labels.get(plain(phrase)) for phrase in phrases]
+        return [phrase for phrase, label in zip(phrases, self._asked, strict=True) if label is None]
+
+    def _input(self, picture: Picture) -> torch.Tensor:
+        return as_input(decode(picture), self._size).to(self.runtime.device)
+
+    def batch(self, pictures: Sequence[Picture]) -> list[Found]:
+        images, results = list(map(self._input, pictures)), []
+        scale = np.array(
+            [pictures[0].width / images[0].shape[2], pictures[0].height / images[0].shape[1]] * 2, np.float32
+        )
+        for found in self._network(images, expert=self._settings.expert, margin=self._settings.gate_margin):
+            boxes, scores, labels = (found[key].cpu().numpy() for key in ("boxes", "scores", "labels"))
+            rows, asked = np.nonzero(labels[:, None] == np.array([label or -1 for label in self._asked]))
+            results.append(Found(boxes[rows] * scale, scores[rows], asked))
+        return results
+
+    @torch.no_grad()
+    def regions(self, picture: Picture) -> np.ndarray:
+        if self._network.gate is None:
+            raise SurgeryError(f"{self._label} has no gate, so it has no masks to draw.")
+        image = self._input(picture)
+        with self.runtime.autocast():
+            masks = self._network.masks(*self._network.shared([image]), self._settings.gate_margin)[0]
+        y, x = (
+            (np.arange(own) * resized / own // 16).astype(int)
+            for own, resized in zip((picture.height, picture.width), image.shape[1:], strict=True)
+        )
+        return np.asarray(masks.byte().argmax(0).cpu())[np.ix_(y, x)]
