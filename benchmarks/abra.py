@@ -6,6 +6,7 @@ the choices below, and reports on val.json. Both resume.
 
 import argparse
 import itertools
+import json
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ CLASSES = ["three_wheeler", "motorbike", "van"]
 HELD_OUT = ("seq13",)
 SHIFTS = ["fog-0.7", "fog-1.0", "night-0.9", "night-1.2"]
 SHIFT, DOMAIN_RATE = "night-1.2", 1e-4
+TRIALS = ["{}", '{"lr": 0.003}', '{"batch_size": 2, "head_lr": 0.01}']
 
 
 def schedule(epochs: int) -> dict[str, Any]:
@@ -53,7 +55,7 @@ def recipe(train: Path, test: Path, shifts: list[str], work: Path, **changes: An
         "everywhere": {"image_size": 320, "precision": "bf16", "cache": str(work / "features")},
         "domain_expert": schedule(4),
         "class_expert": schedule(4),
-        "fda": {**schedule(2), "lr": 3e-3},
+        "fda": {"epochs": 1, "lr_drops": [], "lr": 3e-3},
     }
     return Recipe(source=DataSpec(data=train, half=0), targets=targets, **settings | changes)
 
@@ -79,10 +81,10 @@ def choose_shift(experiment: Experiment) -> str:
     return f'AP50 on "object" {source:.1f} for the source domain expert, {own:.1f} for its own'
 
 
-def choose_class_rate(experiment: Experiment, rate: float) -> str:
+def choose_class_settings(experiment: Experiment, settings: str) -> str:
     """By the first class."""
     source, target = (experiment.domain_expert(of_target=own) for own in (False, True))
-    expert = experiment.expert(f"rate-{rate}", lambda: source, CLASSES[:1], lr=rate)
+    expert = experiment.expert(settings, lambda: source, CLASSES[:1], **json.loads(settings))
     result = sweep(
         expert,
         source=source,
@@ -103,7 +105,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="*", default=[0, 1, 2], help="processes may share the seeds out")
     parser.add_argument("--shifts", nargs="*", default=SHIFTS)
     parser.add_argument("--domain-rates", type=float, nargs="*", default=[1e-4, 3e-4])
-    parser.add_argument("--class-rates", type=float, nargs="*", default=[3e-3, 1e-2])
+    parser.add_argument("--trials", nargs="*", default=TRIALS, help="class expert settings to compare, each as JSON")
     given = parser.parse_args()
     data, work = given.data.resolve(), given.work.resolve()
     work.mkdir(parents=True, exist_ok=True)
@@ -111,8 +113,8 @@ def main() -> None:
     if given.stage == "choose":
         for name, rate in itertools.product(given.shifts, given.domain_rates):
             print(f"{name}, domain lr {rate}: {choose_shift(trial(data, work, name, rate))}", flush=True)
-        for rate in given.class_rates:
-            print(f"class lr {rate}: {choose_class_rate(trial(data, work, SHIFT, DOMAIN_RATE), rate)}", flush=True)
+        for settings in given.trials:
+            print(f"{settings}: {choose_class_settings(trial(data, work, SHIFT, DOMAIN_RATE), settings)}", flush=True)
     else:
         chosen = recipe(data / "train.json", data / "val.json", [SHIFT], work, seeds=given.seeds)
         print(protocol.run(chosen, work, work / "table"))

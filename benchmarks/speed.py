@@ -1,14 +1,25 @@
 """Speed and memory of `ws` against its peers: python -m benchmarks.speed WORK --peers ENVIRONMENT [CASE ...]"""
 
 import argparse
+import json
+import shlex
+import statistics
+import timeit
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
+import torch
+import transformers
 from safetensors import safe_open
+from safetensors.torch import load_file
 
+import weightsurgery as ws
 from benchmarks import inputs, mergekit
 from benchmarks.timing import PEERS, WS, Command, compare, measure, remove
+from weightsurgery.checkpoint.hub import download
+from weightsurgery.nn import LiveBank
 
 
 @dataclass(frozen=True)
@@ -72,7 +83,84 @@ def teleport(setup: Setup) -> None:
     print(f"The residual takes {residual.stat().st_size / 1e6:.3f} MB")
 
 
-CASES: dict[str, Callable[[Setup], None]] = {"analogy": analogy, "teleport": teleport}
+def ties(setup: Setup) -> None:
+    source, *tuned = inputs.llamas(setup.work, ["source", "target", "tuned"])
+    out, models = setup.work / "out", {path: {"weight": 1, "density": 0.5} for path in tuned}
+    config = mergekit.recipe(setup.work / "ties.yml", "ties", source, models)
+    commands: dict[str, Command] = {"ws merge": [*WS, "merge", "--config", config, "-o", out]}
+    commands["mergekit"] = mergekit.command(setup.peers, config, out)
+    compare("TIES of two, 1.9 GB bf16 Llama", commands, out, runs=setup.runs)
+
+
+def bank(setup: Setup) -> None:
+    source, target, residuals = inputs.grounding_dino(setup.work, 20)
+    folder, out = setup.work / "bank", setup.work / "out"
+    remove(folder)
+    measure([*WS, "bank", "init", folder, "--base", source.parent, "--include", "model.encoder.*"])
+    before = sum(path.stat().st_size for path in folder.rglob("*"))
+    measure([*WS, "bank", "add", folder, *residuals])
+    print(
+        "\nEach residual grows the bank by "
+        f"{(sum(path.stat().st_size for path in folder.rglob('*')) - before) / 20e6:.3f} MB"
+    )
+    runs = " && ".join(
+        shlex.join(map(str, setup.script("equation_9", source, target, each, out))) for each in residuals
+    )
+    ours: Command = [*WS, "bank", "build", folder, "--all", "--each", "--emit", "residual", "--tgt", target, "-o", out]
+    compare(
+        "20 residuals to one target",
+        {"ws bank build": ours, "eq. 9 script, 20 runs": ["sh", "-c", runs]},
+        out,
+        runs=setup.runs,
+    )
+
+
+def live(setup: Setup) -> None:
+    """In one process. Reloading takes a model that was built beforehand, from the page cache, and reads its weights."""
+    source, target, residuals = inputs.grounding_dino(setup.work, 20)
+    folder, out, kind = setup.work / "live-bank", setup.work / "out", transformers.GroundingDinoForObjectDetection
+    remove(folder)
+    shelf = ws.Bank.init(folder, base=source.parent, include="model.encoder.*")
+    names = [entry["name"] for entry in shelf.add(residuals[:4])]
+    ws.teleport(residuals[0], source=source, target=target, over=source.parent, out=out, force=True)
+    attached = LiveBank(kind.from_pretrained(None, config=kind.config_class(), state_dict=load_file(target)), folder)
+
+    def seconds(work: Callable[[], object]) -> float:
+        return timeit.timeit(work, number=1)
+
+    def reload() -> None:
+        with torch.no_grad():  # Weights are mapped lazily, and the first forward pass would pay for reading them.
+            sum(parameter.view(-1)[::1024].sum() for parameter in kind.from_pretrained(out).parameters())
+
+    first = [seconds(partial(attached.activate, name)) for name in names]
+    later = statistics.median(seconds(partial(attached.activate, name)) for name in names * 3)
+    loading = statistics.median(seconds(reload) for _ in range(5))
+    print(f"\nSwitching a live model: {later:.3f} s; reloading it: {loading:.3f} s, {loading / later:.1f}× as long")
+    print(
+        f"A residual's first use: {statistics.median(first[1:]):.2f} s; the very first, which aligns the "
+        f"layers: {first[0]:.2f} s"
+    )
+    remove(out)
+
+
+def inspect(setup: Setup) -> None:
+    first, second = (download(f"HuggingFaceTB/SmolLM2-135M{ending}") for ending in ("", "-Instruct"))
+    commands: dict[str, Command] = {"ws inspect": [*WS, "inspect", first, second, "--json"]}
+    results = {dtype: setup.work / f"inspect-{dtype}.json" for dtype in ("float32", "float64")}
+    commands |= {
+        f"{dtype} script": setup.script("full_svds", first, second, dtype, path) for dtype, path in results.items()
+    }
+    compare("Inspecting SmolLM2-135M against its Instruct model", commands, setup.work / "out", runs=setup.runs)
+    ours = {layer.name: layer for layer in ws.inspect(first, second).layers}
+    for dtype, path in results.items():
+        theirs = json.loads(path.read_text())
+        gaps = [abs(getattr(ours[each["name"]], key) - each[key]) for each in theirs for key in each if "angle" in key]
+        print(f"Largest difference in an angle from the {dtype} script: {max(gaps):.1e}°")
+
+
+CASES: dict[str, Callable[[Setup], None]] = {
+    case.__name__: case for case in (analogy, teleport, ties, bank, live, inspect)
+}
 
 
 def main() -> None:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 Command = Sequence[str | Path]
 WS = (Path(sys.executable).with_name("ws"),)
+_LONG = 20
 PEERS = Path(__file__).with_name("peers")
 
 # A child starts with its parent's peak memory, so a bare interpreter launches and measures it.
@@ -45,16 +46,20 @@ def remove(path: Path) -> None:
 
 
 def compare(title: str, commands: Mapping[str, Command], out: Path, *, runs: int) -> dict[str, Cost]:
-    """Print each command's median cost after one warm-up, against the first command's. All write to `out`."""
+    """Print each command's median cost after one warm-up, against the first command's. All write to `out`.
+
+    A command that takes over 20 s runs once.
+    """
     costs: dict[str, Cost] = {}
     print(f"\n| {title} | Seconds (range) | Peak MiB | Time against ws |\n|---|---|---|---|")
     for name, command in commands.items():
-        samples = []
-        for _ in range(runs + 1):
+        samples: list[Cost] = []
+        while len(samples) <= runs and not (samples and samples[0].seconds > _LONG):
             remove(out)
             samples.append(measure(command))
-        seconds = [sample.seconds for sample in samples[1:]]
-        cost = costs[name] = Cost(statistics.median(seconds), max(sample.mebibytes for sample in samples[1:]))
+        samples = samples[1:] or samples
+        seconds = [sample.seconds for sample in samples]
+        cost = costs[name] = Cost(statistics.median(seconds), max(sample.mebibytes for sample in samples))
         ratio = cost.seconds / next(iter(costs.values())).seconds
         spread = f"{min(seconds):.2f}–{max(seconds):.2f}"
         print(f"| {name} | {cost.seconds:.2f} ({spread}) | {cost.mebibytes:,.0f} | {ratio:.2f}× |", flush=True)

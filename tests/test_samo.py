@@ -89,7 +89,7 @@ def test_stage_2_reads_no_label_and_no_source_image(cli, made):
     listening.clear()
     assert any("fog/images" in path for path in opened)
     assert not [path for path in opened if path.endswith("train.json") or str(made["data"].parent) in path]
-    assert "had no pseudo-label" in result.stderr
+    assert "had only 0.00 pseudo-labels" in result.stderr
 
 
 def test_the_teacher_is_the_moving_average_and_is_what_is_saved(made):

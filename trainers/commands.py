@@ -53,7 +53,7 @@ _CLASSES = click.option("--class", "classes", multiple=True, metavar="NAME", hel
 _SIZE = _setting("--image-size", int, "The short side that images are resized to.")
 _RUNNING = _all(
     _setting("--device", str, "auto, cpu, cuda[:N] or mps."),
-    _setting("--precision", click.Choice(["auto", "fp32", "bf16"]), "By default bf16 on CUDA, else fp32."),
+    _setting("--precision", click.Choice(["auto", "fastest", "fp32", "bf16"]), "By default bf16 on CUDA, else fp32."),
     options("json quiet"),
 )
 _PROMPTED = _all(
@@ -342,4 +342,36 @@ def sweep(**given: Any) -> None:
     _run(_api("evaluation.sweep").sweep, _swept, **given)
 
 
-COMMANDS = (train, data, evaluate, detect, sweep)
+def _unescaped(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(text.replace("\\n", "\n").replace("\\t", "\t") for text in texts if text)
+
+
+@click.command()
+@options("src tgt residual tuned")
+@click.option("--samples", required=True, metavar="PATH", help="Unlabelled prompts or texts, or a folder of images.")
+@_OUT
+@_setting(
+    "--emit",
+    click.Choice(["checkpoint", "residual", "peft"]),
+    "By default a residual if -o ends in .safetensors, else a checkpoint.",
+)
+@click.option(
+    "--stop",
+    multiple=True,
+    metavar="TEXT",
+    callback=_unescaped,
+    help="Ends a completion; \\n is a new line. Repeatable.",
+)
+@_setting("--max-new-tokens", int, "The longest completion. By default 64.")
+@_setting("--rank", int, "Of the trained residual. By default 16.")
+@_all(_CLASSES, _setting("--threshold", float, "The lowest score of a box that the student learns."), _SCHEDULE)
+def refine(**given: Any) -> None:
+    """Move a fine-tune to any base, related or not, with a few unlabelled samples.
+
+    \b
+    ws refine --src base-v1 --tgt base-v2 --residual adapter --samples prompts.jsonl --emit peft -o adapter-v2
+    """
+    _run(_api("refine.run").refine, _trained, **given)
+
+
+COMMANDS = (train, data, evaluate, detect, sweep, refine)

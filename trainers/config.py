@@ -6,11 +6,12 @@ from typing import Any, Literal, Self
 import pydantic
 from pydantic import Field
 
+from trainers.data.dataset import tidy
 from weightsurgery.checkpoint.locate import PathLike
 from weightsurgery.checkpoint.yamlfile import read_yaml, unknown_keys
 from weightsurgery.errors import SurgeryError, refuse_all
 
-Precision = Literal["auto", "fp32", "bf16"]
+Precision = Literal["auto", "fastest", "fp32", "bf16"]
 
 
 class Config(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
@@ -25,6 +26,11 @@ class Config(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
             return cls(**stated | {key: value for key, value in flags.items() if value not in (None, (), {})})
         except pydantic.ValidationError as error:
             raise invalid(error, "The settings" if file is None else str(file)) from None
+
+    @pydantic.field_validator("prompts", check_fields=False)
+    @classmethod
+    def _tidy_prompts(cls, prompts: dict[str, str]) -> dict[str, str]:
+        return {name: tidy(phrase) for name, phrase in prompts.items()}
 
     @pydantic.field_validator("*", mode="before")
     @classmethod
@@ -47,7 +53,7 @@ class Running(Config, frozen=True):
 
     device: str = "auto"
     precision: Precision = "auto"
-    """`auto` is bf16 on a CUDA device that has it, else fp32."""
+    """`auto` is bf16 on a CUDA device that has it, else fp32. `fastest` also takes bf16 on a CPU that has it."""
     progress: bool = False
 
 

@@ -9,7 +9,7 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -55,9 +55,26 @@ class Task(ABC, Generic[Batch]):
         """Whatever else changes as it trains, and must survive a kill."""
         return []
 
+    def pace(self, step: int, steps: int) -> float:
+        """A further factor on the learning rate."""
+        return 1.0
+
     def after_step(self, step: int, steps: int) -> bool:
         """Called after each update. True ends the run."""
         return False
+
+
+def like_with_like(
+    rng: np.random.Generator, batch_size: int, sizes: Sequence[int], pool: int | None = None
+) -> np.ndarray:
+    """A shuffled order whose batches hold examples of like size, and so need little padding.
+
+    Examples are sorted within pools of so many batches: sorting all would give the same batches in every epoch.
+    """
+    shuffled = rng.permutation(len(sizes))
+    pools = np.arange(len(sizes)) // (pool * batch_size if pool else len(sizes))
+    grouped, full = shuffled[np.lexsort((np.asarray(sizes)[shuffled], pools))], len(sizes) // batch_size * batch_size
+    return np.concatenate([rng.permutation(grouped[:full].reshape(-1, batch_size)).ravel(), grouped[full:]])
 
 
 @dataclass(frozen=True)
@@ -93,7 +110,7 @@ class Run:
             advance(first)
             for step, batches in self._batches(task, range(first, steps), per_epoch):
                 rate = schedule.lr * 0.1 ** sum(step // per_epoch >= drop for drop in schedule.lr_drops)
-                rate *= min(1, (step + 1) / (schedule.warmup_steps or 1))
+                rate *= min(1, (step + 1) / (schedule.warmup_steps or 1)) * task.pace(step, steps)
                 for group in optimiser.param_groups:
                     group["lr"] = rate * group["share"]
                 torch.manual_seed(int(self._rng(2, step, runtime.rank).integers(1 << 62)))

@@ -1,8 +1,10 @@
 """Builds transformers models from checkpoints, with any residual applied in memory."""
 
 import contextlib
+import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ import transformers
 import weightsurgery as ws
 from weightsurgery.checkpoint.locate import CheckpointLike
 from weightsurgery.checkpoint.model import Checkpoint
+from weightsurgery.checkpoint.sidefiles import tokenizer_of
 from weightsurgery.checkpoint.statedict import unwrap, wrap_all
 from weightsurgery.errors import SurgeryError, some
 from weightsurgery.methods.options import Settings
@@ -58,7 +61,24 @@ def quietly() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def build(checkpoint: Checkpoint, classes: Any) -> Any:
+def preprocessor(checkpoint: Checkpoint, kind: Any) -> Any:
+    """A tokenizer or image processor, by its Auto class. A checkpoint's own code is never run."""
+    if kind is transformers.AutoTokenizer and not tokenizer_of(checkpoint.files):
+        raise SurgeryError(f"{checkpoint.label} has no tokenizer. Save the model's tokenizer into its folder.")
+    with tempfile.TemporaryDirectory() as folder, quietly():
+        for name, data in checkpoint.files.items():
+            if "/" not in name:
+                Path(folder, name).write_bytes(data)
+        try:
+            return kind.from_pretrained(folder, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            reason = str(error).splitlines()[0].replace(folder, checkpoint.label)
+            raise SurgeryError(
+                f"The tokenizer or image processor of {checkpoint.label} does not load: {reason}"
+            ) from None
+
+
+def build(checkpoint: Checkpoint, classes: Any, *, new_head: bool = False) -> Any:
     """The float32 model. `classes` maps config classes to model classes, as transformers' auto mappings do."""
     kind = checkpoint.config.get("model_type")
     if kind not in transformers.CONFIG_MAPPING or transformers.CONFIG_MAPPING[kind] not in classes:
@@ -75,7 +95,10 @@ def build(checkpoint: Checkpoint, classes: Any) -> Any:
             output_loading_info=True,
             ignore_mismatched_sizes=True,
         )
-    if lacking := sorted([*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])]):
+    lacking = sorted([*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])])
+    if new_head:
+        lacking = [name for name in lacking if name.startswith(f"{model.base_model_prefix}.") and "pooler." not in name]
+    if lacking:
         raise SurgeryError(
             f"{checkpoint.label} lacks {some(lacking)} in the shape that its config gives. "
             "If it is a partial checkpoint, name its base with --over."

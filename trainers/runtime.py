@@ -2,6 +2,7 @@
 
 import os
 from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 from accelerate import Accelerator
@@ -19,11 +20,20 @@ class Runtime:
         self.rank: int = self.accelerator.process_index if self.accelerator else 0
         self.processes: int = self.accelerator.num_processes if self.accelerator else 1
         suits_bf16 = self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        self.bf16 = settings.precision == "bf16" or (settings.precision == "auto" and suits_bf16)
+        if settings.precision == "fastest" and self.device.type == "cpu":
+            suits_bf16 = torch.cpu._is_avx512_bf16_supported()
+        self.bf16 = settings.precision == "bf16" or (settings.precision != "fp32" and suits_bf16)
         self.progress = settings.progress and self.rank == 0
 
     def autocast(self) -> AbstractContextManager[object]:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)
+
+    def frozen(self, model: torch.nn.Module) -> Any:
+        """The model on the device, not to be trained. Autocast would round its matrices anew on every step."""
+        for layer in model.modules() if self.bf16 else ():
+            if isinstance(layer, torch.nn.Linear):
+                layer.weight = torch.nn.Parameter(layer.weight.bfloat16())
+        return model.to(self.device).eval().requires_grad_(False)
 
     def average(self, tensors: list[torch.Tensor]) -> None:
         """Replace each tensor by its mean over the processes, in one exchange."""

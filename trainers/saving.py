@@ -1,5 +1,6 @@
 """Writes trained tensors through weightsurgery's engine, so that everything else keeps its bytes and names."""
 
+import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -54,6 +55,9 @@ def write(residual: Residual, base: Checkpoint, made: Document, *, out: Path, em
     """Write base + residual, or the residual. A 16-bit base is widened, or it would round the training away."""
     narrow = any(base.tensors[name].dtype in ("F16", "BF16") for name in residual.names if name in base.tensors)
     settings = Settings(out=out, force=force, emit=emit, dtype="float32" if narrow and emit == "checkpoint" else None)
+    settings = (
+        replace(settings, rank=sys.maxsize) if emit == "peft" else settings
+    )  # An adapter keeps all that was trained.
     surgery = plan_move(
         line_up(residual, source=base, target=base, selection=settings), base, base, "addition", 1, made
     )

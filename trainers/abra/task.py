@@ -16,7 +16,7 @@ from trainers.data.images import decode
 from trainers.detectors.base import Detector
 from trainers.detectors.criterion import Target
 from trainers.detectors.features import Stem
-from trainers.loop import Task
+from trainers.loop import Task, like_with_like
 from weightsurgery.checkpoint.selection import matches
 
 
@@ -48,11 +48,7 @@ class DetectionTask(Task[list[Example]]):
         """Shuffled batches of one orientation each: a portrait among landscapes nearly doubles a batch's padded
         area.
         """
-        shuffled = rng.permutation(self.count)
-        portrait = np.array([self._pictures[index].height > self._pictures[index].width for index in shuffled])
-        grouped = shuffled[np.argsort(portrait, kind="stable")]
-        full = self.count // batch_size * batch_size
-        return np.concatenate([rng.permutation(grouped[:full].reshape(-1, batch_size)).ravel(), grouped[full:]])
+        return like_with_like(rng, batch_size, [picture.height > picture.width for picture in self._pictures])
 
     def _target(self, picture: Picture) -> Target:
         boxes = picture.targets()

@@ -29,7 +29,7 @@ class _Annotation(pydantic.BaseModel, allow_inf_nan=False):
     area: float | None = None
 
 
-class _Category(pydantic.BaseModel, coerce_numbers_to_str=True, str_strip_whitespace=True):
+class _Category(pydantic.BaseModel, coerce_numbers_to_str=True):
     id: int
     name: str
 

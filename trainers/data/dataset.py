@@ -1,7 +1,7 @@
 """A detection data set in memory, whatever format it came in."""
 
 import hashlib
-import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,9 +17,14 @@ OBJECT = "object"
 _OBJECT_CLASSES = 3
 
 
+def tidy(name: str) -> str:
+    """A name with its accents composed, and single plain spaces."""
+    return " ".join(unicodedata.normalize("NFC", name).split())
+
+
 def plain(name: str) -> str:
     """A class name without the differences that people do not mean: case, and spaces against underscores."""
-    return " ".join(re.split(r"[\s_]+", name.casefold().strip()))
+    return tidy(name.casefold().replace("_", " "))
 
 
 def phrases_for(classes: Sequence[str], prompts: Mapping[str, str]) -> list[str]:

@@ -1,11 +1,12 @@
 """Opens whatever `--data` names."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from trainers.data.cityscapes import read_cityscapes
 from trainers.data.coco import read_coco
-from trainers.data.dataset import Dataset, plain
+from trainers.data.dataset import Dataset, plain, tidy
 from weightsurgery.checkpoint.locate import PathLike
 from weightsurgery.errors import SurgeryError, some
 
@@ -23,11 +24,16 @@ def open_dataset(data: DataLike, split: str | None = None, *, purpose: str = "tr
     found = _read(path, split, split or purpose)
     if not found.pictures:
         raise SurgeryError(f"{path} lists no images.")
+    if not all(map(tidy, found.classes)):
+        raise SurgeryError(f"{path} has a class without a name.")
     # `Bus` and `bus` in one data set are one class.
     spelling = {plain(name): name for name in reversed(list(found.classes))}
-    if len(spelling) == len(found.classes):
+    names = {name: tidy(spelling[plain(name)]) for name in found.classes}
+    if all(name == new for name, new in names.items()):
         return found
-    return found.relabelled({name: spelling[plain(name)] for name in found.classes})
+    return replace(
+        found.relabelled(names), classes={names[name]: found.classes[spelling[plain(name)]] for name in names}
+    )
 
 
 def _read(path: Path, asked: str | None, split: str) -> Dataset:

@@ -114,7 +114,7 @@ def read_voc(root: Path, listing: Path | None) -> Dataset:
         except (ElementTree.ParseError, ValueError, LookupError) as error:
             problems.append(f"{file} is not a valid Pascal VOC annotation ({error}).")
         else:
-            boxes = _boxes(found, [names[index].strip() for index in found.class_id], difficult)
+            boxes = _boxes(found, [names[index] for index in found.class_id], difficult)
             pictures.append(Picture(images.get(stem, folder / f"{stem}.jpg"), number, size[0], size[1], boxes))
     refuse_all(problems)
     labels = sorted({box.label for picture in pictures for box in picture.boxes})

@@ -5,9 +5,7 @@ The losses are computed here and not by transformers, whose encoder terms are cu
 
 import contextlib
 import re
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,8 +16,8 @@ from torchvision.ops import sigmoid_focal_loss
 from trainers.data.dataset import plain
 from trainers.detectors.base import Detector, Features, padded
 from trainers.detectors.criterion import Target, set_losses
+from trainers.models import preprocessor
 from weightsurgery.checkpoint.model import Checkpoint
-from weightsurgery.checkpoint.sidefiles import tokenizer_of
 from weightsurgery.errors import SurgeryError
 
 _CLASS_WEIGHT = 2.0
@@ -34,15 +32,7 @@ class GroundingDino(Detector):
 
     def __init__(self, model: Any, checkpoint: Checkpoint, image_size: int | None) -> None:
         super().__init__(model, checkpoint, image_size)
-        if not tokenizer_of(checkpoint.files):
-            raise SurgeryError(f"{checkpoint.label} has no tokenizer. Save the model's processor into its folder.")
-        with tempfile.TemporaryDirectory() as folder:
-            for name, data in {
-                **tokenizer_of(checkpoint.files),
-                "config.json": checkpoint.files["config.json"],
-            }.items():
-                Path(folder, name).write_bytes(data)
-            self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        self._tokenizer = preprocessor(checkpoint, transformers.AutoTokenizer)
         self._text: Tensor | None = None
 
     def stem_modules(self) -> list[torch.nn.Module]:

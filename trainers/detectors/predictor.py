@@ -25,7 +25,7 @@ class PromptedPredictor(Predictor):
                 f"{checkpoint.label} is not a SAMO detector, so --expert and --gate-margin do not apply."
             )
         self.detector = open_detector(checkpoint, self.runtime.device, settings.image_size)
-        self._stem = Stem(
+        self.stem = Stem(
             self.detector, self.runtime, cache or (FeatureCache(settings.cache) if settings.cache else None)
         )
 
@@ -45,5 +45,5 @@ class PromptedPredictor(Predictor):
         return found
 
     def _features(self, picture: Picture) -> list[torch.Tensor]:
-        key = self._stem.key(picture)
-        return self._stem.features(key, None if self._stem.has(key) else self.detector.pixels(decode(picture)))
+        key = self.stem.key(picture)
+        return self.stem.features(key, None if self.stem.has(key) else self.detector.pixels(decode(picture)))

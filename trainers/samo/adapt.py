@@ -187,10 +187,10 @@ def train_samo(
     run.finish()
     rates = (task.labelled[:-1] / task.labelled[-1]).tolist()
     notes = tuple(
-        f"Expert {expert} had no pseudo-label, and did not train: the teacher never scored a box {lowest:g}. "
-        "Lower `scores`."
+        f"Expert {expert} had only {rate:.2f} pseudo-labels an image at a score of {lowest:g}, and learns to take what "
+        "they miss for background. Compare with the base detector, and lower `scores` and `intervals`."
         for expert, (rate, lowest) in enumerate(zip(rates, task.scores, strict=True))
-        if not rate
+        if rate < 0.5
     )
     details = {
         "classes": list(classes),

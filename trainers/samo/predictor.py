@@ -17,19 +17,19 @@ from weightsurgery.errors import SurgeryError
 class SamoPredictor(Predictor):
     def __init__(self, checkpoint: Checkpoint, settings: Inference) -> None:
         super().__init__(settings)
-        self._network, self._settings = load_network(checkpoint, self.runtime.device), settings
-        self._size, self._label = settings.image_size or self._network.architecture.image_size, checkpoint.label
-        count = len(self._network.experts)
+        self.network, self._settings = load_network(checkpoint, self.runtime.device), settings
+        self._size, self._label = settings.image_size or self.network.architecture.image_size, checkpoint.label
+        count = len(self.network.experts)
         if settings.expert is not None and settings.expert >= count:
             raise SurgeryError(
                 f"{checkpoint.label} has {count} expert units, numbered from 0, so no expert {settings.expert}."
             )
-        if settings.gate_margin is not None and (self._network.gate is None or settings.expert is not None):
+        if settings.gate_margin is not None and (self.network.gate is None or settings.expert is not None):
             raise SurgeryError("--gate-margin needs a model with two or more experts, and no --expert.")
         self._asked: list[int | None] = []
 
     def known(self) -> list[str]:
-        return list(self._network.architecture.classes)
+        return list(self.network.architecture.classes)
 
     def ask(self, phrases: Sequence[str]) -> list[str]:
         labels = {plain(name): label for label, name in enumerate(self.known(), 1)}
@@ -44,7 +44,7 @@ class SamoPredictor(Predictor):
         scale = np.array(
             [pictures[0].width / images[0].shape[2], pictures[0].height / images[0].shape[1]] * 2, np.float32
         )
-        for found in self._network(images, expert=self._settings.expert, margin=self._settings.gate_margin):
+        for found in self.network(images, expert=self._settings.expert, margin=self._settings.gate_margin):
             boxes, scores, labels = (found[key].cpu().numpy() for key in ("boxes", "scores", "labels"))
             rows, asked = np.nonzero(labels[:, None] == np.array([label or -1 for label in self._asked]))
             results.append(Found(boxes[rows] * scale, scores[rows], asked))
@@ -52,13 +52,13 @@ class SamoPredictor(Predictor):
 
     @torch.no_grad()
     def regions(self, picture: Picture) -> np.ndarray:
-        if self._network.gate is None:
+        if self.network.gate is None:
             raise SurgeryError(f"{self._label} has no gate, so it has no masks to draw.")
         image = self._input(picture)
         with self.runtime.autocast():
-            masks = self._network.masks(*self._network.shared([image]), self._settings.gate_margin)[0]
+            masks = self.network.masks(*self.network.shared([image]), self._settings.gate_margin)[0]
         y, x = (
             (np.arange(own) * resized / own // 16).astype(int)
             for own, resized in zip((picture.height, picture.width), image.shape[1:], strict=True)
         )
-        return np.asarray(masks.byte().argmax(0).cpu())[np.ix_(y, x)]
+        return np.asarray(masks.byte().argmax(0).cpu()[y][:, x])

@@ -44,7 +44,9 @@ def _open_named(what: PathLike) -> Checkpoint:
     text = os.fspath(what)
     path = Path(os.path.expanduser(text))  # noqa: PTH111  Unlike Path's, it leaves an unknown ~user as it is.
     if path.is_dir():
-        return _open_folder(path, text, Path(os.path.abspath(path)).name)  # noqa: PTH100  Symlinks keep their names.
+        whole = Path(os.path.abspath(path))  # noqa: PTH100  Symlinks keep their names.
+        cached = re.search(r"/models--([^/]+)/snapshots/\w+$", whole.as_posix())
+        return _open_folder(path, text, cached[1].replace("--", "/") if cached else whole.name)
     if path.name.endswith(".index.json") and path.exists():
         return _open_folder(path.parent, text, path.resolve().parent.name, path)
     if path.exists():

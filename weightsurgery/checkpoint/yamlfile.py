@@ -27,10 +27,14 @@ class _Loader(yaml.SafeLoader):
 
 
 def read_yaml(path: Path) -> Document:
+    data = read_small(path, _LARGEST)
     try:
-        found = [document for document in yaml.load_all(read_small(path, _LARGEST), _Loader) if document is not None]
+        found = [document for document in yaml.load_all(data, _Loader) if document is not None]
     except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise SurgeryError(f"{path} is not valid YAML in UTF-8: {' '.join(str(error).split())}") from None
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
+        finding = f"line {mark.line + 1}: {problem}" if mark else " ".join(str(error).split())
+        hint = " It has no-break spaces: retype them as spaces." if b"\xc2\xa0" in data else ""
+        raise SurgeryError(f"{path} is not valid YAML in UTF-8 ({finding}).{hint}") from None
     if len(found) != 1 or not isinstance(found[0], dict):
         raise SurgeryError(f"{path} must hold one YAML document of `key: value` lines.")
     pending, count = [found[0]], 0

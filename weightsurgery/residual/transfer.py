@@ -134,6 +134,10 @@ def line_up(
                 f"with --exclude {home!r}, or take the tuned one with --copy {home!r}. "
                 "For a partial source, use --over."
             )
+    if 2 * len(problems) > len(needed) > 8 and source is not target:
+        problems.insert(
+            0, f"{source.label} and {target.label} seem to be different architectures. If so, use `ws refine`."
+        )
     refuse_all(problems)
     if target.form == "file" and residual.side.after:
         notes.append(f"The output is one file, so the fine-tune's {some(residual.side.after)} did not travel with it.")

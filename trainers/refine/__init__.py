@@ -1,0 +1,1 @@
+"""Moves a fine-tune to any base, by distillation on a few unlabelled samples."""

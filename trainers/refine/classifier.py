@@ -1,0 +1,105 @@
+"""Text and image classifiers: the student learns the teacher's probabilities, with a head of its own."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from torch.nn import functional
+
+from trainers.data.images import decode, unlabelled
+from trainers.models import build, preprocessor
+from trainers.refine.lesson import Lesson
+from trainers.refine.samples import read_samples
+from trainers.refine.settings import RefineSettings
+from trainers.runtime import Runtime
+from weightsurgery.checkpoint import configs, documents
+from weightsurgery.checkpoint.model import Checkpoint
+from weightsurgery.engine.execute import progress_bar
+from weightsurgery.errors import SurgeryError
+
+
+class ClassifierLesson(Lesson):
+    agreement_means = "samples with the teacher's answer"
+
+    def __init__(self, samples: Path, settings: RefineSettings, runtime: Runtime, *, of_images: bool) -> None:
+        super().__init__(samples, settings, runtime)
+        self._of_images = of_images
+        self.samples = unlabelled([samples]) if of_images else read_samples(samples)
+        if any(isinstance(sample, list) for sample in self.samples):
+            raise SurgeryError(f"{samples} has `messages`, but a classifier reads one text. Give each sample a `text`.")
+
+    def _load(self, checkpoint: Checkpoint, *, new_head: bool) -> Any:
+        images = transformers.AutoImageProcessor, transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
+        texts = transformers.AutoTokenizer, transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+        reader, classes = images if self._of_images else texts
+        self._reader, model = preprocessor(checkpoint, reader), build(checkpoint, classes, new_head=new_head)
+        if not self._of_images and self._reader.pad_token is None:
+            self._reader.pad_token = self._reader.eos_token
+        if not self._of_images and model.config.pad_token_id is None:
+            model.config.pad_token_id = self._reader.pad_token_id
+        return model.to(self.runtime.device).eval().requires_grad_(False)
+
+    def length(self, index: int) -> int:
+        return 0 if self._of_images else len(self.samples[index])
+
+    def _logits(self, model: Any, indices: Sequence[int]) -> Tensor:
+        chosen = [self.samples[index] for index in indices]
+        if self._of_images:
+            inputs = self._reader(list(map(decode, chosen)), return_tensors="pt")
+        else:
+            inputs = self._reader(chosen, padding=True, truncation=True, return_tensors="pt")
+        return model(**inputs.to(model.device)).logits.float()  # type: ignore[no-any-return]
+
+    def ask_teacher(self, teacher: Checkpoint) -> None:
+        model = self._load(teacher, new_head=False)
+        self._task, self._answers = model.config.to_dict(), torch.empty(len(self.samples), model.config.num_labels)
+        self._exclusive = model.config.num_labels > 1 and model.config.problem_type in (
+            None,
+            "single_label_classification",
+        )
+        with progress_bar(len(self.samples), self.runtime.progress, "sample") as advance:
+            for batch in self.batches(range(len(self.samples)), 32):
+                self._answers[batch] = self._logits(model, batch).cpu()
+                advance(len(batch))
+
+    def side_files(self, student: Checkpoint) -> Mapping[str, bytes]:
+        config = configs.take(student.config, self._task, configs.TASK) | {"architectures": [type(self.model).__name__]}
+        config |= {} if self._of_images else {"pad_token_id": self.model.config.pad_token_id}
+        return {**student.files, "config.json": documents.readable(config)}
+
+    def enrol(self, student: Checkpoint) -> None:
+        config = documents.readable(configs.take(student.config, self._task, configs.TASK))
+        self.model = self._load(replace(student, files={**student.files, "config.json": config}), new_head=True)
+
+    def head_parameters(self) -> list[torch.nn.Parameter]:
+        inside = set(self.model.base_model.parameters())
+        named = self.model.named_parameters()
+        return [parameter.requires_grad_() for name, parameter in named if parameter not in inside or "pooler." in name]
+
+    def _loss(self, found: Tensor, wanted: Tensor) -> Tensor:
+        if self._exclusive:
+            return functional.kl_div(found.log_softmax(-1), wanted.softmax(-1), reduction="batchmean")
+        return functional.mse_loss(found, wanted)
+
+    def losses(self, indices: Sequence[int]) -> Mapping[str, Tensor]:
+        return {
+            "divergence": self._loss(
+                self._logits(self.model, indices), self._answers[list(indices)].to(self.model.device)
+            )
+        }
+
+    def mark(self, indices: Sequence[int]) -> tuple[float, float]:
+        batches = self.batches(indices, 32)
+        found = torch.cat([self._logits(self.model, batch).cpu() for batch in batches])
+        wanted = self._answers[[index for batch in batches for index in batch]]
+        if self._exclusive:
+            agreed = found.argmax(-1) == wanted.argmax(-1)
+        elif self._task.get("problem_type") == "multi_label_classification":
+            agreed = ((found > 0) == (wanted > 0)).all(-1)
+        else:  # A score counts as the teacher's within a quarter of the scores' spread.
+            agreed = ((found - wanted).abs() < wanted.std(0) / 4).all(-1)
+        return float(agreed.float().mean()), float(self._loss(found, wanted))

@@ -1,0 +1,113 @@
+"""Detectors: the teacher's confident boxes become the student's labels."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainers.abra.settings import ClassSettings
+from trainers.abra.task import DetectionTask
+from trainers.data.dataset import Box, Dataset, phrases_for, plain
+from trainers.data.images import unlabelled
+from trainers.detectors.features import FeatureCache
+from trainers.detectors.predictor import PromptedPredictor
+from trainers.evaluation.evaluate import as_trained, open_predictor
+from trainers.evaluation.metrics import score
+from trainers.evaluation.predictor import Inference, Predictor
+from trainers.loop import Task
+from trainers.refine.lesson import Lesson
+from trainers.refine.lora import linear_layers
+from trainers.refine.settings import RefineSettings
+from trainers.runtime import Runtime
+from trainers.samo.predictor import SamoPredictor
+from trainers.samo.source import SourceTask
+from weightsurgery.checkpoint.model import Checkpoint
+from weightsurgery.checkpoint.selection import matches
+from weightsurgery.errors import SurgeryError
+from weightsurgery.residual.model import Residual
+
+
+class DetectionLesson(Lesson):
+    agreement_means = "AP50 against the teacher's boxes"
+
+    def __init__(self, samples: Path, settings: RefineSettings, runtime: Runtime, finetune: Residual) -> None:
+        super().__init__(samples, settings, runtime)
+        self.samples, self._folder = unlabelled([samples]), samples
+        running = Inference(device=settings.device, precision="bf16" if runtime.bf16 else "fp32")
+        self._classes, self._inference = as_trained(finetune, settings.classes, running)
+
+    def ask_teacher(self, teacher: Checkpoint) -> None:
+        predictor = open_predictor(teacher, self._inference)
+        self._classes = self._classes or predictor.known()
+        self._phrases = phrases_for(self._classes, self._inference.prompts)
+        if not self._classes or predictor.ask(self._phrases):
+            raise SurgeryError(
+                f"Name the classes to move with --class. They must be ones that {teacher.label} detects."
+            )
+        pictures = []
+        for picture, found in zip(self.samples, predictor.predict(self.samples), strict=True):
+            boxes = zip(
+                *(part[found.scores >= self.settings.threshold].tolist() for part in (found.labels, found.corners)),
+                strict=True,
+            )
+            pictures.append(
+                replace(picture, boxes=tuple(Box(self._classes[label], tuple(corners)) for label, corners in boxes))
+            )
+        self._data = Dataset(self._folder, {name: number for number, name in enumerate(self._classes, 1)}, pictures)
+        if not self._data.box_counts():
+            raise SurgeryError(
+                f"The teacher finds nothing in {self._folder} at a score of {self.settings.threshold}. Lower "
+                "--threshold."
+            )
+
+    def enrol(self, student: Checkpoint) -> None:
+        self._predictor: Predictor = open_predictor(student, self._inference, FeatureCache())
+        self._task: Task[Any]
+        if isinstance(self._predictor, PromptedPredictor):
+            detector, stem = self._predictor.detector, self._predictor.stem
+            detector.ask(self._phrases, learning=True)
+            self.model, self._task = detector.model, DetectionTask(detector, stem, self._data, [], ClassSettings())
+        elif isinstance(self._predictor, SamoPredictor):
+            self.model = self._predictor.network.requires_grad_(False)
+            if self.model.experts or self._predictor.ask(self._phrases):
+                raise SurgeryError(
+                    f"{student.label} must be a plain detector with the classes {', '.join(self._classes)}."
+                )
+            own = {plain(name): name for name in self._predictor.known()}
+            names = {name: own[plain(phrase)] for name, phrase in zip(self._classes, self._phrases, strict=True)}
+            self._task = SourceTask(self.model, self._data.relabelled(names), self.runtime.device)
+
+    def layers(self) -> dict[str, torch.nn.Module]:
+        layers = linear_layers(self.model)
+        if isinstance(self._predictor, PromptedPredictor):
+            return {name: layer for name, layer in layers.items() if matches(self._predictor.detector.adapted, [name])}
+        return layers
+
+    def head_parameters(self) -> list[torch.nn.Parameter]:
+        return self._predictor.detector.head_parameters() if isinstance(self._predictor, PromptedPredictor) else []
+
+    def head(self) -> dict[str, torch.Tensor]:
+        return self._predictor.detector.fold_head() if isinstance(self._predictor, PromptedPredictor) else {}
+
+    def side_files(self, student: Checkpoint) -> Mapping[str, bytes]:
+        return (
+            self._predictor.detector.side_files() if isinstance(self._predictor, PromptedPredictor) else student.files
+        )
+
+    def length(self, index: int) -> int:
+        return int(self.samples[index].height > self.samples[index].width)
+
+    def losses(self, indices: Sequence[int]) -> Mapping[str, torch.Tensor]:
+        self.model.train(isinstance(self._predictor, SamoPredictor))  # torchvision gives losses only in training mode.
+        return self._task.losses(self._task.load(list(indices), np.random.default_rng(int(torch.randint(1 << 62, ())))))
+
+    def mark(self, indices: Sequence[int]) -> tuple[float, float]:
+        self.model.eval()
+        held = replace(self._data, pictures=[self._data.pictures[index] for index in indices])
+        if not held.box_counts():
+            raise SurgeryError("The teacher finds nothing in the held-out images. Add images, or lower --threshold.")
+        result = score(held, self._predictor.predict(held.pictures))
+        return result.mean("AP50") / 100, -result.mean("AP")

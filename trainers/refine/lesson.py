@@ -1,0 +1,66 @@
+"""What differs between kinds of model: what the teacher says, and how a student is taught and marked on it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trainers.refine.lora import linear_layers
+from trainers.refine.settings import RefineSettings
+from trainers.runtime import Runtime
+from weightsurgery.checkpoint.model import Checkpoint
+
+
+class Lesson(ABC):
+    """Used in order: `ask_teacher`, which keeps the answers and lets the teacher go; `enrol`; then the rest."""
+
+    samples: Sequence[Any]
+    model: Any
+    """The student."""
+    agreement_means: str
+
+    def __init__(self, samples: Path, settings: RefineSettings, runtime: Runtime) -> None:
+        self.settings, self.runtime = settings, runtime
+        self.notes: list[str] = []
+
+    @abstractmethod
+    def ask_teacher(self, teacher: Checkpoint) -> None: ...
+
+    @abstractmethod
+    def enrol(self, student: Checkpoint) -> None: ...
+
+    @abstractmethod
+    def losses(self, indices: Sequence[int]) -> Mapping[str, torch.Tensor]: ...
+
+    @abstractmethod
+    def mark(self, indices: Sequence[int]) -> tuple[float, float]:
+        """Agreement with the teacher from 0 to 1, and the mean loss, which breaks ties."""
+
+    def length(self, index: int) -> int:
+        """Samples of like length are batched together."""
+        return 0
+
+    def layers(self) -> dict[str, torch.nn.Module]:
+        """Those that get low-rank factors."""
+        inner = linear_layers(self.model.base_model)
+        return {
+            f"{self.model.base_model_prefix}.{name}": layer for name, layer in inner.items() if "pooler." not in name
+        }
+
+    def head_parameters(self) -> list[torch.nn.Parameter]:
+        """What trains in full."""
+        return []
+
+    def head(self) -> dict[str, torch.Tensor]:
+        """The tensors that those change, by their names in memory."""
+        trained = set(self.head_parameters())
+        return {name: parameter for name, parameter in self.model.named_parameters() if parameter in trained}
+
+    def side_files(self, student: Checkpoint) -> Mapping[str, bytes]:
+        return student.files
+
+    def batches(self, indices: Sequence[int], size: int) -> list[list[int]]:
+        ordered = sorted(indices, key=self.length)
+        return [ordered[start : start + size] for start in range(0, len(ordered), size)]

@@ -1,0 +1,24 @@
+"""The settings of `refine`."""
+
+from pydantic import Field
+
+from trainers.config import Precision, Schedule
+
+
+class RefineSettings(Schedule, frozen=True):
+    rank: int = Field(default=16, ge=1)
+    epochs: int = Field(default=6, ge=1)
+    batch_size: int = Field(default=8, ge=1)
+    lr: float = Field(default=5e-4, gt=0)
+    warmup_steps: int = Field(default=10, ge=0)
+    clip: float | None = Field(default=1, gt=0)
+    precision: Precision = "fastest"
+    held_out: float = Field(default=0.1, gt=0, lt=1)
+    """The share of the samples that measures agreement, 256 at the most."""
+    patience: int = Field(default=2, ge=1)
+    """Checks in a row without a gain, after which it stops. Each such check lowers the rate to a third."""
+    stop: tuple[str, ...] = ()
+    max_new_tokens: int = Field(default=64, ge=1)
+    threshold: float = Field(default=0.3, gt=0, lt=1)
+    """The lowest score of a detection that the student learns."""
+    classes: tuple[str, ...] = ()
