@@ -153,3 +153,20 @@ def test_switching_residuals_in_a_live_model(dtype):
     model.double()
     with pytest.raises(ws.SurgeryError, match="moved or cast"):
         live.activate("a")
+
+
+def test_a_narrowed_bank_notices_the_smallest_change_outside():
+    source = weights(shapes={"kept": (4, 4), "table": (1000, 32)})
+    tuned = nudged(source, 1, only=["kept"])
+    tuned["table"][123, 4] += 1e-4
+    with pytest.raises(ws.SurgeryError, match="left out"):
+        ws.Bank.init("bank", base=source, include="kept").add(tuned)
+
+
+def test_live_variances_stay_positive():
+    model = torch.nn.Sequential(torch.nn.BatchNorm1d(2))
+    bank = ws.Bank.init("bank", base=model.state_dict())
+    for name in "ab":
+        bank.add({"0.running_var": torch.full((2,), 0.3)}, name=name)
+    LiveBank(model, "bank").activate("a", "b")
+    torch.testing.assert_close(model[0].running_var, torch.full((2,), 0.09))

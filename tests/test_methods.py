@@ -107,6 +107,11 @@ def test_arithmetic_is_rounded_once_and_dense_extraction_is_exact(dtype):
     assert_same(ws.apply("r.safetensors", base=source).state_dict, tuned)
 
 
+def test_a_float32_update_too_small_for_the_sources_dtype_is_still_an_update():
+    source, tuned = {"norm": torch.ones(8).bfloat16()}, {"norm": torch.full((8,), 1.001)}
+    assert_same(ws.analogy(source=source, target={"norm": torch.ones(8)}, tuned=tuned).state_dict, tuned)
+
+
 @every_kind
 @pytest.mark.parametrize("command", [ws.teleport, ws.analogy, ws.paramdelta])
 def test_an_emitted_residual_applies_to_the_target(kind, command):

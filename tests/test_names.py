@@ -68,7 +68,7 @@ def test_names_that_transformers_changes_in_memory(monkeypatch):
 def test_rename(cli):
     source, target, tuned = trio()
     save("tuned.safetensors", {name.replace("wide.", "broad."): tensor for name, tensor in tuned.items()})
-    assert "values are those of wide.weight" in cli(f"analogy {MOVE}", fails=True)
+    assert "seems to be wide.weight" in cli(f"analogy {MOVE}", fails=True)
     assert "changes nothing" in cli(f"analogy {MOVE} --rename braod=wide", fails=True)
     cli(f"analogy {MOVE} --rename broad=wide")
     assert_same(load("out.safetensors"), summed(source, target, tuned))
@@ -227,3 +227,20 @@ def test_unrelated_bases_are_refused_whatever_backbone_they_share(cli):
     cli(f"teleport {MOVE} --allow-unrelated")
     with pytest.raises(ws.SurgeryError, match="not its fine-tune"):
         ws.analogy(source=source, target=tuned, tuned=weights(7))
+
+
+def test_a_renamed_constant_is_not_taken_for_a_new_tensor():
+    source = weights() | {"norm.gamma": torch.ones(16)}
+    with pytest.raises(ws.SurgeryError, match=r"seems to be norm\.gamma"):
+        ws.extract(base=source, tuned=nudged(weights() | {"norm.weight": torch.ones(16)}, 1))
+
+
+def test_copy_takes_an_unchanged_tensor_through_a_residual_too():
+    source, target, _ = trio()
+    residual = ws.extract(base=source, tuned=nudged(source, 2, only=["tall.bias"])).residual
+    assert torch.equal(
+        ws.analogy(residual, source=source, target=target, copy="wide.*").state_dict["wide.weight"],
+        source["wide.weight"],
+    )
+    with pytest.raises(ws.SurgeryError, match="not its fine-tune"):
+        ws.analogy(ws.extract(base=source, tuned=weights(7)).residual, source=source, target=target)

@@ -45,6 +45,7 @@ def test_force_drops_the_old_model_and_keeps_the_users_files(cli, monkeypatch, c
     assert not {"model.safetensors", "pytorch_model.bin", "chat_template.jinja"} & {
         p.name for p in Path("out").iterdir()
     }
+    Path("out/logs/config.json").write_text("mine")
     refused(cli, f"{FOLDERS} out/logs", "holds no model")
 
 
@@ -112,10 +113,12 @@ def test_the_next_run_restores_an_output_that_was_between_two_renames(cli):
 
 def test_a_living_runs_staging_area_is_left_alone(cli):
     trio()
+    starting = Path(f".ws-staging-{os.getpid()}-x")
+    starting.mkdir()
     with staging.Destination(Path("other.txt")).staged() as draft:
         draft.write_text("safe")
         cli(f"analogy {MOVE}")
-    assert Path("other.txt").read_text() == "safe"
+    assert Path("other.txt").read_text() == "safe" and starting.exists()
 
 
 def test_help_imports_no_numerics_and_a_teleport_no_torch():

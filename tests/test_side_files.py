@@ -8,7 +8,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import weightsurgery as ws
-from tests.builders import nudged, save_folder, shaken, tiny_llama, weights, word_tokenizer
+from tests.builders import assert_same, load, nudged, save_folder, shaken, summed, tiny_llama, weights, word_tokenizer
 
 WORDS = [f"w{index}" for index in range(30)]
 both_ways = pytest.mark.parametrize("way", ["tuned", "extracted", "emitted"])
@@ -126,3 +126,79 @@ def test_resized_embeddings_without_tokenizers_are_an_error(resized):
         model.save_pretrained(name)
     with pytest.raises(ws.SurgeryError, match=r"\(30, 16\).*\(32, 16\).*tokenizer"):
         move("tuned")
+
+
+@both_ways
+def test_token_ids_follow_their_tokens_into_the_targets_order(way):
+    model = tiny_llama()
+    write_model("src", model), write_model("tgt", shaken(model, 1), words=[*WORDS[:28], "w29", "w28"])
+    Path("tgt/generation_config.json").unlink()
+    tuned = shaken(model, 2)
+    tuned.config.eos_token_id = tuned.generation_config.eos_token_id = 28
+    tuned.save_pretrained("tuned")
+    move(way)
+    assert [json.loads(Path(f"out/{name}config.json").read_text())["eos_token_id"] for name in ("", "generation_")] == [
+        29,
+        29,
+    ]
+
+
+def test_tokens_never_travel_without_their_rows():
+    model = tiny_llama(tie_word_embeddings=True)
+    (
+        write_model("tuned", shaken(model, 2), added=["<a>"], end="<a>"),
+        write_model("tgt", shaken(model, 1), added=["<t>"]),
+    )
+    write_model("src", model)
+    for finetune in ({"tuned": "tuned"}, {"residual": ws.extract(base="src", tuned="tuned").out}):
+        ws.analogy(source="src", target="tgt", **finetune, exclude="*embed_tokens*", out="out", force=True)
+        assert (
+            rows_by_token("out").keys() == {*WORDS, "<t>"}
+            and AutoModelForCausalLM.from_pretrained("out").generation_config.eos_token_id == 2
+        )
+        with pytest.raises(ws.SurgeryError, match="whole"):
+            ws.analogy(source="src", target="tgt", **finetune, copy="*embed_tokens*", dry_run=True)
+
+
+def classifier(name, seed, labels, **settings):
+    state = nudged(weights() | weights(shapes={"classifier.weight": (2, 16)}), seed)
+    return save_folder(name, state, files={"config.json": {"id2label": dict(enumerate(labels)), **settings}})
+
+
+def test_labels_stay_with_their_head():
+    classifier("src", 0, "ab"), classifier("tgt", 1, "ab", rope_theta=5e5), classifier("tuned", 2, "yz")
+    ws.analogy(source="src", target="tgt", tuned="tuned", exclude="classifier.*", out="out")
+    assert json.loads(Path("out/config.json").read_text())["id2label"] == {"0": "a", "1": "b"}
+    with pytest.raises(ws.SurgeryError, match="different labels"):
+        ws.merge(["tgt", "tuned"], method="linear")
+    ws.merge(["tgt", "src"], method="slerp", out="peers")
+    assert json.loads(Path("peers/config.json").read_text())["rope_theta"] == 5e5
+
+
+def test_a_merge_without_a_base_loses_no_token():
+    model = tiny_llama()
+    own = write_model("a", shaken(model, 1), added=["<a>"])
+    write_model("b", shaken(model, 2), added=["<b>"]), write_model("plain", model)
+    for inputs in (["a", "plain"], ["plain", "a"]):
+        ws.merge(inputs, method="linear", out="out", force=True)
+        torch.testing.assert_close(rows_by_token("out")["<a>"], own["<a>"])
+    with pytest.raises(ws.SurgeryError, match="tokens of their own"):
+        ws.merge(["a", "b"], method="linear")
+
+
+@both_ways
+def test_a_sentence_transformers_dense_module_is_computed_on(way):
+    dense = [nudged(weights(shapes={"linear.weight": (4, 6)}), seed) for seed in range(3)]
+    for seed, name in enumerate(("src", "tgt", "tuned")):
+        save_folder(name, nudged(weights(), seed), 2, {"modules.json": [{"path": ""}, {"path": "2_Dense"}]})
+        save_folder(f"{name}/2_Dense", dense[seed], files={"config.json": {}})
+    move(way)
+    assert_same(load("out/2_Dense"), summed(*dense), 1e-6)
+    assert load("out").keys() == weights().keys() and Path("out/2_Dense/config.json").exists()
+
+
+def test_an_emitted_adapter_keeps_the_config_for_ws_apply():
+    classifier("src", 0, "ab"), classifier("tuned", 2, "yz")
+    assert "PEFT does not load" in ws.extract(base="src", tuned="tuned", emit="peft", out="adapter").notes[0]
+    ws.apply("adapter", base="src", out="out")
+    assert json.loads(Path("out/config.json").read_text())["id2label"] == {"0": "y", "1": "z"}

@@ -53,4 +53,6 @@ def test_a_transformers_model_is_saved_under_its_names_on_disk(build):
     assert {name.removeprefix("band/") for name in load("r.safetensors")} - {"lm_head.weight"} <= load("base").keys()
     ws.apply("r.safetensors", base="base", out="out")
     svft.remove(merge=True)
+    with pytest.raises(ws.SurgeryError, match="Save before"):
+        svft.save("late.safetensors")
     assert_same(type(model).from_pretrained("out").state_dict(), model.state_dict(), 1e-6)

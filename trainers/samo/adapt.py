@@ -36,6 +36,8 @@ class SamoSettings(Schedule, frozen=True):
     intervals: tuple[Interval, ...] | None = None
     scores: tuple[float, ...] | None = None
     """The lowest score of a pseudo-label, for each expert. By default 0.9, 0.8, and so on down to 0.1."""
+    uncertain: float | None = Field(default=None, gt=0)
+    """Detections from this score up to a pseudo-label's are not taught as background. The paper teaches them so."""
     nms: float = Field(default=0.6, gt=0, le=1)
     gate_margin: float = 0.6
     gate_lr: float = Field(default=1e-3, gt=0)
@@ -106,7 +108,7 @@ class SamoTask(Task[list[View]]):
         losses = {}
         self.labelled[-1] += len(batch)
         for expert, lowest in enumerate(self.scores):
-            labels = [{key: each[key][each["scores"] >= lowest] for key in ("boxes", "labels")} for each in found]
+            labels = [pseudo_labels(each, lowest, self._settings.uncertain) for each in found]
             self.labelled[expert] += sum(len(each["labels"]) for each in labels)
             # An image without pseudo-labels would teach that all of it is background.
             kept = [index for index, each in enumerate(labels) if len(each["labels"])]
@@ -139,6 +141,12 @@ class SamoTask(Task[list[View]]):
         with torch.no_grad():
             torch._foreach_lerp_(list(self.teacher.parameters()), list(self.student.parameters()), 1 - decay)
         return False
+
+
+def pseudo_labels(found: Boxes, lowest: float, uncertain: float | None) -> Boxes:
+    sure = found["scores"] >= lowest
+    unsure = ~sure & (found["scores"] >= (lowest if uncertain is None else uncertain))
+    return {"boxes": found["boxes"][sure], "labels": found["labels"][sure], "uncertain": found["boxes"][unsure]}
 
 
 @contextlib.contextmanager

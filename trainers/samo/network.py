@@ -12,7 +12,7 @@ from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor
 from torchvision.models.detection.image_list import ImageList
-from torchvision.ops import FrozenBatchNorm2d, MultiScaleRoIAlign
+from torchvision.ops import FrozenBatchNorm2d, MultiScaleRoIAlign, box_iou
 
 from trainers.samo.gate import Gate, masks_from
 from weightsurgery.checkpoint.samo import STAGES, Architecture
@@ -122,8 +122,10 @@ class Network(nn.Module):
         return torch.stack([self.experts[index](shared) * masks[:, index, None] for index in used]).sum(0)
 
     def losses(self, batch: ImageList, features: Tensor, targets: Sequence[Boxes]) -> dict[str, Tensor]:
+        """A target may list `uncertain` boxes. Proposals on those are taught neither as objects nor as background."""
         levels = {"0": features.float()}
         proposals, first = self.rpn(batch, levels, targets)
+        proposals = [_certain(own, target) for own, target in zip(proposals, targets, strict=True)]
         _, second = self.roi_heads(levels, proposals, batch.image_sizes, targets)
         return {**first, **second}
 
@@ -136,6 +138,13 @@ class Network(nn.Module):
     ) -> list[Boxes]:
         batch, shared = self.shared(images)
         return self.detections(batch, self.features(batch, shared, expert=expert, margin=margin))
+
+
+def _certain(proposals: Tensor, target: Boxes) -> Tensor:
+    if not len(target.get("uncertain", ())):
+        return proposals
+    labelled, uncertain = (box_iou(proposals, target[key]).amax(1) >= 0.5 for key in ("boxes", "uncertain"))
+    return proposals[labelled | ~uncertain]
 
 
 def grid_of(batch: ImageList) -> tuple[int, int]:

@@ -12,23 +12,24 @@ from weightsurgery.checkpoint.tensor import Tensor, spans
 
 # Matching matrices have a median cosine of 0.997 or more in related models and of about 0 in separately trained ones.
 RELATED = 0.5
-_STRETCHES = 4
+_STRETCHES = 32
 _VOTERS = 64
 
 
 def same_values(first: Tensor, second: Tensor) -> bool:
-    """Whether two tensors are equal, or one is the other rounded to its dtype. It stops at the first difference."""
+    """Whether `first` equals `second`, rounded to its dtype if need be. It stops at the first difference."""
     if first is second:
         return True
     if first.shape != second.shape:
         return False
     if first.dtype != second.dtype and not {first.dtype, second.dtype} <= precision.FLOATS:
         return False
-    coarse, fine = sorted((first, second), key=lambda tensor: (tensor.nbytes, tensor.dtype))
     head = min(first.size, 1024)
     for span in ((0, head), *spans(head, first.size)):
-        other = fine.raw(*span) if fine.dtype == coarse.dtype else precision.convert(fine.values(*span), coarse.dtype)
-        if not np.array_equal(coarse.raw(*span).view(np.uint8), other.view(np.uint8)):
+        other = (
+            second.raw(*span) if second.dtype == first.dtype else precision.convert(second.values(*span), first.dtype)
+        )
+        if not np.array_equal(first.raw(*span).view(np.uint8), other.view(np.uint8)):
             return False
     return True
 
@@ -44,8 +45,8 @@ def sample(tensor: Tensor, count: int = 4096) -> Values:
 
 def direction(tensor: Tensor, *, centred: bool = False) -> Values:
     """A sample of unit length, whose dot products are cosines (centred: correlations). NaN if there is none."""
-    values = sample(tensor).astype(np.float64)
     with np.errstate(all="ignore"):
+        values = sample(tensor).astype(np.float64)
         if centred and values.size:
             values -= values.mean()
         return values / np.sqrt(values @ values)
@@ -65,10 +66,13 @@ def median_cosine(pairs: Sequence[tuple[Tensor, Tensor]]) -> float | None:
     return median(float(direction(first) @ direction(second)) for first, second in pairs)
 
 
-def exact_digest(values: Values) -> str:
-    """Identifies a matrix by all of its values, whatever dtype holds them."""
+def exact_digest(tensor: Tensor) -> str:
+    """Identifies a tensor by all of its values, whatever dtype holds them."""
+    digest = hashlib.sha256()
     with np.errstate(over="ignore"):
-        return hashlib.sha256((values.astype(np.float32, copy=False) + np.float32(0)).tobytes()).hexdigest()[:16]
+        for span in spans(0, tensor.size):
+            digest.update((tensor.values(*span).astype(np.float32, copy=False) + np.float32(0)).data)
+    return digest.hexdigest()[:16]
 
 
 def sampled_digest(tensor: Tensor, count: int = 4096) -> str:

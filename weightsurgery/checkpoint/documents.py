@@ -34,3 +34,8 @@ def readable(document: Document) -> bytes:
 def compact(document: Document) -> str:
     """A document as header metadata."""
     return json.dumps(document, separators=(",", ":"))
+
+
+def edited(original: bytes, document: Document) -> bytes:
+    """A JSON file's new contents, which are its old bytes if nothing changed."""
+    return original if parse(original, "A side file") == document else readable(document)

@@ -29,10 +29,14 @@ _STANDARD = (
     *("model.safetensors", "diffusion_pytorch_model.safetensors", "adapter_model.safetensors"),
     *("pytorch_model.bin", "diffusion_pytorch_model.bin", "adapter_model.bin"),
 )
-_LOADED = re.compile(
-    r"((diffusion_)?pytorch_|adapter_|tf_|flax_)?model(-\d+-of-\d+)?\.(safetensors|bin|h5|msgpack)(\.index\.json)?"
-    r"|((generation|adapter|(pre)?processor|tokenizer)_)?config\.json|chat_template\.(jinja|json)|(vocab|merges)\.txt"
-    r"|(tokenizer|vocab|added_tokens|special_tokens_map|modules)\.json|(tokenizer|spiece)\.model"
+_LOADED_WEIGHTS = re.compile(
+    r"((diffusion_)?pytorch_|adapter_|tf_|flax_)?model(\.[bf]\w?\d\d)?(-\d+-of-\d+)?\.(safetensors|bin|h5|msgpack)"
+    r"(\.index(\.\w+)?\.json)?"
+)
+_LOADED_SETTINGS = re.compile(
+    r"((generation|adapter|(video_)?(pre)?processor|tokenizer)_)?config\.json|chat_template\.(jinja|json)"
+    r"|(tokenizer|vocab|added_tokens|special_tokens_map|modules|tekken)\.json|(vocab|merges)\.txt"
+    r"|(tokenizer|spiece|sentencepiece\.bpe)\.model"
 )
 
 
@@ -42,7 +46,11 @@ def named(name: str, patterns: tuple[str, ...]) -> bool:
 
 def is_model_part(name: str) -> bool:
     """Whether a loader would pick up a file of this name, so that a stale one would change the model."""
-    return bool(_LOADED.fullmatch(name))
+    return bool(_LOADED_WEIGHTS.fullmatch(name) or _LOADED_SETTINGS.fullmatch(name))
+
+
+def is_weights(name: str) -> bool:
+    return bool(_LOADED_WEIGHTS.fullmatch(name)) or name.endswith(".safetensors")
 
 
 def find_weights(folder: Path) -> Path | None:
@@ -98,7 +106,7 @@ def side_files(folder: Path) -> tuple[dict[str, bytes], dict[str, Path]]:
     """The contents of the files that define the model, and the paths of the rest that an output inherits."""
     modules = _module_folders(folder)
     files, extras = {}, {}
-    for path in sorted(_inherited(folder, modules)):
+    for path in sorted(file for file in _inherited(folder, modules) if file.suffix not in WEIGHT_SUFFIXES):
         name = path.relative_to(folder).as_posix()
         if name.partition("/")[0] in modules or named(name, _MODEL_FILES):
             files[name] = read_small(path)
@@ -118,6 +126,20 @@ def _inherited(folder: Path, modules: set[str]) -> Iterator[Path]:
             # A folder with weights of its own is another copy of the model: an ONNX export, a training snapshot.
             if path.name in modules or not any(file.suffix in WEIGHT_SUFFIXES for file in inner):
                 yield from (file for file in inner if "/." not in file.relative_to(folder).as_posix())
+
+
+def module_weights(folder: Path) -> dict[str, Path]:
+    """The weights of a sentence-transformers model's further modules, by their folders."""
+    homes = (
+        name for name in sorted(_module_folders(folder)) if module_of(f"{name}/") == name and (folder / name).is_dir()
+    )
+    return {name: weights for name in homes if (weights := find_weights(folder / name))}
+
+
+def module_of(tensor: str) -> str:
+    """Such a module's tensors go by its folder and their own names, as `2_Dense/linear.weight`. For others, ""."""
+    found = re.match(r"(\d+_\w+)/", tensor)
+    return found[1] if found else ""
 
 
 def _module_folders(folder: Path) -> set[str]:

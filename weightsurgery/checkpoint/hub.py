@@ -9,6 +9,7 @@ from weightsurgery.errors import SurgeryError
 _ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@[\w./-]+)?", re.ASCII)
 _SMALL = ["*.json", "*.txt", "*.model", "*.jinja", "*.py", "*.spm", "*.tiktoken", "*.codes", "LICENSE*", "README.md"]
 _PREFERRED = ["model.safetensors", "model-*.safetensors", "adapter_model.safetensors", "[0-9]_*/*.safetensors"]
+_EXPORTS = ["onnx/*", "openvino/*", "coreml/*", "original/*", "checkpoint-*/*"]
 _OTHERS = (["*.safetensors"], ["pytorch_model*.bin", "adapter_model.bin"])
 
 
@@ -24,7 +25,7 @@ def download(text: str) -> Path:
     repository, _, revision = text.partition("@")
     try:
         for weights in (_PREFERRED, *_OTHERS):
-            nested = None if weights is _PREFERRED else "*/*"
+            nested = _EXPORTS if weights is _PREFERRED else ["*/*"]
             patterns = [*_SMALL, *weights]
             folder = Path(
                 snapshot_download(

@@ -94,18 +94,25 @@ def _open_folder(path: Path, label: str, name: str, weights: Path | None = None)
     )
     homes = {key: shard for shard, part in parts.items() for key in part.tensors if listed.get(key, shard) == shard}
     files, extras = folder.side_files(path)
+    modules = {module: _open_file(file) for module, file in folder.module_weights(path).items()}
+    further = {f"{module}/{key}": tensor for module, part in modules.items() for key, tensor in part.tensors.items()}
     return Checkpoint(
         label,
         name,
         "folder",
-        {key: parts[shard].tensors[key] for key, shard in homes.items()},
+        {key: parts[shard].tensors[key] for key, shard in homes.items()} | further,
         shards={key: _as_safetensors(shard) for key, shard in homes.items()},
         index=_as_safetensors(weights.name.removesuffix(".index.json")) + ".index.json" if listed else None,
         metadata=parts[shard_names[0]].metadata,
         aliases={alias: kept for part in parts.values() for alias, kept in part.aliases.items()},
         files=files,
         extras={key: file for key, file in extras.items() if key not in parts},
-        paths=(path, weights, *(path / file for file in (*parts, *files, *extras))),
+        paths=(
+            path,
+            weights,
+            *(path / file for file in (*parts, *files, *extras)),
+            *(part.paths[0] for part in modules.values()),
+        ),
     )
 
 

@@ -71,6 +71,8 @@ def look_alikes(
                 samples[shape] = np.stack([direction(ours.tensors[mine], centred=certain) for mine in free[shape]])
             likeness = samples[shape] @ direction(theirs.tensors[name], centred=certain)
             likeness = np.nan_to_num(likeness, nan=0 if certain else 1)
+            # Constant values say nothing, but a module that lost one name and gained another does: gamma and weight.
+            likeness += [mine.rpartition(".")[0] == name.rpartition(".")[0] != "" for mine in free[shape]]
             if likeness.max() > (0.9 if certain else RELATED):
                 found[name] = free[shape][int(likeness.argmax())]
     return found

@@ -51,11 +51,7 @@ class Destination:
             return
         if not self.force:
             raise SurgeryError(f"{path} already exists. Pass --force to replace it, or choose another -o.")
-        if (
-            self.is_folder
-            and self.holds_model
-            and not any(folder.is_model_part(entry.name) or entry.suffix == ".safetensors" for entry in path.iterdir())
-        ):
+        if self.is_folder and self.holds_model and not any(folder.is_weights(entry.name) for entry in path.iterdir()):
             raise SurgeryError(
                 f"{path} is a folder that holds no model, so --force leaves it alone. Choose another -o."
             )
@@ -69,7 +65,7 @@ class Destination:
         made = [parent for parent in final.parents if not parent.exists()]
         final.parent.mkdir(parents=True, exist_ok=True)
         _clear_leftovers(final.parent)
-        area = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=final.parent))
+        area = Path(tempfile.mkdtemp(prefix=f"{_PREFIX}{os.getpid()}-", dir=final.parent))
         try:
             with FileLock(area / "lock"):
                 draft = area / "new" / final.name
@@ -125,7 +121,12 @@ def _model_files(old: Path, new: Path) -> set[str]:
     with contextlib.suppress(SurgeryError):
         for index in old.glob("*.safetensors.index.json"):
             names |= {index.name, *folder.read_index(index).values()}
-    return {*names, *folder.side_files(new)[0], *(path.name for path in new.glob("*.safetensors*"))}
+    return {
+        *names,
+        *folder.side_files(new)[0],
+        *(path.name for path in new.glob("*.safetensors*")),
+        *(path.relative_to(new).as_posix() for path in new.glob("*/*.safetensors")),
+    }
 
 
 def _keep_other_files(old: Path, new: Path, replaced: set[str]) -> None:
@@ -148,8 +149,19 @@ def _clear_leftovers(parent: Path) -> None:
     from filelock import FileLock
 
     for area in parent.glob(f"{_PREFIX}*"):
-        with contextlib.suppress(OSError), FileLock(area / "lock", timeout=0):
-            _remove(area)
+        with contextlib.suppress(OSError):
+            # A run makes `new` only once it has the lock. Before that, its process id is all there is to go by.
+            if (area / "new").exists() or not _is_running(area.name.removeprefix(_PREFIX).partition("-")[0]):
+                with FileLock(area / "lock", timeout=0):
+                    _remove(area)
+
+
+def _is_running(process: str) -> bool:
+    try:
+        os.kill(int(process), 0)
+    except (ProcessLookupError, ValueError, OverflowError):
+        return False
+    return True
 
 
 def _remove(area: Path) -> None:

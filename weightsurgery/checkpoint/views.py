@@ -122,3 +122,8 @@ class Rows(Tensor):
     def restore(self, result: Values, start: int, stop: int) -> None:
         for part, place, low, high in self._runs(start, stop):
             part.restore(result[place], low, high)
+
+
+def filled_rows(tensor: Tensor, picks: Values, filler: Tensor) -> Rows:
+    """These rows of `tensor`; where a pick is −1, the row that `filler` has in that place."""
+    return Rows((tensor, picks), (filler, np.where(picks < 0, np.arange(picks.size), -1)))

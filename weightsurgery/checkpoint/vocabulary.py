@@ -61,6 +61,11 @@ def _listing(files: Files, label: str) -> tuple[tuple[str, bytes], ...]:
     return tuple(sorted((listed | {"tokenizer_config.json": added}).items()))
 
 
+def same_listing(first: Files, second: Files) -> bool:
+    """A quick test that two tokenizers have one vocabulary. They may have one although it fails."""
+    return first is second or _listing(first, "an input") == _listing(second, "an input")
+
+
 @dataclass(frozen=True)
 class Table:
     """A tensor with one row per token: how many rows it has, and the files of its tokenizer."""
@@ -71,7 +76,7 @@ class Table:
 
     def rows_for(self, other: "Table") -> Values | None:
         """Which of our rows each of `other`'s is, or −1. None if they line up already, or nothing can tell."""
-        if self.rows == other.rows and _listing(self.files, self.label) == _listing(other.files, other.label):
+        if self.rows == other.rows and same_listing(self.files, other.files):
             return None
         ours, theirs = read_vocabulary(self.files, self.label), read_vocabulary(other.files, other.label)
         if ours is None or theirs is None or (self.rows == other.rows and ours.tokens == theirs.tokens):

@@ -70,12 +70,14 @@ class FileWriter(Writer):
     """A safetensors file, written inside a `with` block.
 
     The header goes in last. `spare` bytes are kept in it for appended slots and for metadata that grows; the
-    format allows trailing spaces.
+    format allows trailing spaces. Names are stored without `prefix`.
     """
 
-    def __init__(self, path: Path, slots: Mapping[str, Slot], metadata: Mapping[str, str], spare: int = 0) -> None:
+    def __init__(
+        self, path: Path, slots: Mapping[str, Slot], metadata: Mapping[str, str], spare: int = 0, prefix: str = ""
+    ) -> None:
         super().__init__({}, metadata)
-        self._path, self._end = path, 0
+        self._path, self._prefix, self._end = path, prefix, 0
         self._offsets: dict[str, int] = {}
         # Wide dtypes first, so that every tensor is aligned without gaps.
         for name, slot in sorted(slots.items(), key=lambda item: -STORAGE[item[1].dtype].itemsize):
@@ -86,12 +88,17 @@ class FileWriter(Writer):
 
     def _header(self) -> bytes:
         entries = {
-            name: {"dtype": slot.dtype, "shape": slot.shape, "data_offsets": (at, at + slot.nbytes)}
+            name.removeprefix(self._prefix): {
+                "dtype": slot.dtype,
+                "shape": slot.shape,
+                "data_offsets": (at, at + slot.nbytes),
+            }
             for (name, slot), at in zip(self.slots.items(), self._offsets.values(), strict=True)
         }
         return documents.compact({"__metadata__": dict(sorted(self.metadata.items())), **entries}).encode()
 
     def __enter__(self) -> "FileWriter":
+        self._path.parent.mkdir(exist_ok=True)
         self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
         return self
 

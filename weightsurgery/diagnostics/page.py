@@ -40,6 +40,7 @@ def render(report: Report) -> str:
         if layer.source.singular_values is not None:
             stack, _, kind = _place(layer.name)
             kinds.setdefault(f"{stack}*.{kind}" if block_of(layer.name) else layer.name, []).append(layer)
+    kinds = {kind: own for kind, own in kinds.items() if any(layer.drift for layer in own)} or kinds
     largest = sorted(kinds, key=lambda kind: -len(kinds[kind]))[:_MOST_PLOTS]
     pictured = [layer for layer in report.worst_first() if layer.alignment is not None and layer.drift]
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)

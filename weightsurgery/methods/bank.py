@@ -13,7 +13,7 @@ import numpy as np
 from filelock import FileLock
 
 from weightsurgery.checkpoint import documents
-from weightsurgery.checkpoint.compare import sampled_digest
+from weightsurgery.checkpoint.compare import exact_digest
 from weightsurgery.checkpoint.documents import Document
 from weightsurgery.checkpoint.locate import CheckpointLike, PathLike
 from weightsurgery.checkpoint.model import Checkpoint, is_weight, record
@@ -63,7 +63,7 @@ class Bank:
         kept = {name: tensor for name, tensor in source.tensors.items() if settings.keeps(name)}
         if not kept:
             raise SurgeryError("--include and --exclude leave no tensor for the bank.")
-        omitted = {n: sampled_digest(t) if is_weight(n, t) else "" for n, t in source.tensors.items() if n not in kept}
+        omitted = {n: exact_digest(t) if is_weight(n, t) else "" for n, t in source.tensors.items() if n not in kept}
         files = {
             name: MemoryTensor(name, np.frombuffer(without_paths(name, data), np.uint8))
             for name, data in (source.files or source.nearby).items()
@@ -249,7 +249,7 @@ def _within(residual: Residual, source: Checkpoint) -> Residual:
     changed = [
         n
         for n, home in outside.items()
-        if n not in residual.whole or omitted[home] not in ("", sampled_digest(residual.whole[n]))
+        if n not in residual.whole or omitted[home] not in ("", exact_digest(residual.whole[n]))
     ]
     if changed:
         raise SurgeryError(

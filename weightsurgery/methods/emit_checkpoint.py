@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from weightsurgery.checkpoint import documents
+from weightsurgery.checkpoint.folder import module_of
 from weightsurgery.checkpoint.model import RECORD_KEY, is_weight
 from weightsurgery.checkpoint.precision import FLOATS
 from weightsurgery.checkpoint.statedict import unwrap
@@ -32,6 +33,8 @@ class CheckpointEmitter(Emitter):
         self._landing = Landing(surgery, settings.dtype)
         last = max(target.shards.values(), default="")
         self._shard = {name: target.shards.get(name, last) for name in self._landing.tensors}
+        if self.is_folder:
+            self._shard |= {name: f"{module_of(name)}/model.safetensors" for name in self._shard if module_of(name)}
         self._writers: dict[str, Writer] = {}
         if clash := {*self._shard.values(), target.index} & self._landing.files.keys():
             raise SurgeryError(f"The fine-tune brings a side file named {clash.pop()}, which the weights need.")
@@ -48,12 +51,17 @@ class CheckpointEmitter(Emitter):
         for name, tensor in self._landing.tensors.items():
             slots.setdefault(self._shard[name], {})[name] = self._slot(tensor)
         for shard, own in slots.items():
-            self._writers[shard] = open_writer(stack, draft and draft / shard, own, metadata)
+            self._writers[shard] = open_writer(
+                stack, draft and draft / shard, own, metadata, prefix=shard[: shard.rfind("/") + 1]
+            )
         if draft and self.is_folder:
             files = dict(self._landing.files)
             if target.index:
                 size = sum(slot.nbytes for own in slots.values() for slot in own.values())
-                index = {"metadata": {"total_size": size}, "weight_map": dict(sorted(self._shard.items()))}
+                index = {
+                    "metadata": {"total_size": size},
+                    "weight_map": {name: shard for name, shard in sorted(self._shard.items()) if "/" not in shard},
+                }
                 files[target.index] = documents.readable(index)
             for name in (*target.extras, *files):
                 (draft / name).parent.mkdir(parents=True, exist_ok=True)

@@ -47,6 +47,15 @@ class PeftEmitter(Emitter):
         self._tensors = {name: self._landing.tensors[name] for name in (*baggage.whole, *baggage.new_rows)}
         self._factors: dict[str, Tensor] = {}
         self._ranks: dict[str, int] = {}
+        changed = sidefiles.changes(target.files, self._landing.files).after
+        self._tokenizer = sidefiles.tokenizer_of(changed)
+        self._settings = {
+            name: sidefiles.without_paths(name, data) for name, data in changed.items() if name not in self._tokenizer
+        }
+        if self._settings:
+            self.notes = (
+                f"PEFT does not load the fine-tune's changes to {some(self._settings)}. `ws apply` restores them.",
+            )
         self._base = target.name if "/" in target.name else None
 
     def _blueprint(self) -> Blueprint | None:
@@ -130,12 +139,12 @@ class PeftEmitter(Emitter):
             for n, t in tensors.items()
         }
         metadata = {"format": "pt", RECORD_KEY: documents.compact(self.surgery.record)}
+        metadata |= {peft.SIDE_FILE + name: data.decode(errors="replace") for name, data in self._settings.items()}
         writer = open_writer(self._stack, self._draft / "adapter_model.safetensors", slots, metadata)
         for name, tensor in tensors.items():
             stream.copy(writer, peft.PREFIX + name, tensor, 0, tensor.size, finite=True)
-        changed = sidefiles.changes(self.surgery.target.files, self._landing.files).after
         for name, data in {
-            **sidefiles.tokenizer_of(changed),
+            **self._tokenizer,
             peft.CONFIG: documents.readable(self._config(heads)),
         }.items():
             (self._draft / name).write_bytes(data)

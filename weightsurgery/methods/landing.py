@@ -6,10 +6,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from weightsurgery.checkpoint import configs, ties
-from weightsurgery.checkpoint.documents import Document
+from weightsurgery.checkpoint.documents import Document, edited
 from weightsurgery.checkpoint.model import config_of
 from weightsurgery.checkpoint.precision import Values
-from weightsurgery.checkpoint.sidefiles import edited
 from weightsurgery.checkpoint.tensor import Tensor
 from weightsurgery.checkpoint.views import Rows, row_count
 from weightsurgery.checkpoint.vocabulary import Table, read_vocabulary

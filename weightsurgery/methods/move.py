@@ -131,7 +131,7 @@ def plan_moves(
         transfer = line_up(
             residual, source=source, target=target, selection=settings, files=files, may_be_empty=together
         )
-        if not settings.allow_unrelated:
+        if not settings.allow_unrelated and made["operation"] not in ("apply", "bank add"):
             require_related(transfer, source, target)
         surgeries.append(plan_move(transfer, source, target, method, scale, made))
         files = transfer.baggage.files if together else None

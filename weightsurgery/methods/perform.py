@@ -52,6 +52,9 @@ def perform(surgeries: Sequence[Surgery], settings: Settings) -> list[Summary]:
     algebra = [bases[name] for name, users in deferred.items() if users[0][1].algebra]
     device = choose(settings.device, algebra_cost(algebra))
     summaries = [_planned(s, settings, d.path if d else None) for s, d in zip(surgeries, destinations, strict=True)]
+    summaries = [
+        replace(each, notes=each.notes + emitter.notes) for each, emitter in zip(summaries, emitters, strict=True)
+    ]
     if settings.dry_run:
         return summaries
     tallies = [Tally() for _ in surgeries]

@@ -100,6 +100,7 @@ class Emitter(ABC):
     """Turns a surgery into one kind of output."""
 
     is_folder = False
+    notes: tuple[str, ...] = ()
 
     def __init__(self, surgery: Surgery, settings: Settings) -> None:
         self.surgery, self.settings = surgery, settings
@@ -125,9 +126,16 @@ class Emitter(ABC):
 
 
 def open_writer(
-    stack: ExitStack, path: Path | None, slots: Mapping[str, Slot], metadata: Mapping[str, str], spare: int = 0
+    stack: ExitStack,
+    path: Path | None,
+    slots: Mapping[str, Slot],
+    metadata: Mapping[str, str],
+    spare: int = 0,
+    prefix: str = "",
 ) -> Writer:
-    return stack.enter_context(FileWriter(path, slots, metadata, spare)) if path else MemoryWriter(slots, metadata)
+    return (
+        stack.enter_context(FileWriter(path, slots, metadata, spare, prefix)) if path else MemoryWriter(slots, metadata)
+    )
 
 
 def chunk_steps(tensor: Tensor, work: Callable[[int, int], Piece], lane: str = "") -> list[Step[Piece]]:

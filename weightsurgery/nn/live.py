@@ -30,7 +30,7 @@ class _Weight(Tensor):
 
     def __init__(self, name: str, live: torch.Tensor) -> None:
         super().__init__(f"{name} in the model", wrap(live.new_empty(0), name).dtype, tuple(live.shape))
-        self.live = self.original = live
+        self.name, self.live, self.original = name, live, live
 
     def raw(self, start: int, stop: int) -> Values:
         return wrap(self.original.reshape(-1)[start:stop], self.label).raw(0, stop - start)
@@ -118,6 +118,12 @@ class LiveBank:
             if weight.original is weight.live:
                 weight.original = weight.live.clone()
             first, *rest = (factors[0] if len(factors) == 1 else factors[0] @ factors[1] for factors in own)
+            if is_variance(weight.name):  # Ratios multiply, so a variance stays positive.
+                ratios = [
+                    1 + (each.view(weight.shape) / weight.original).nan_to_num(0, 0, 0) for each in (first, *rest)
+                ]
+                weight.live.copy_(weight.original * torch.stack(ratios).prod(0).clamp(min=1e-12) ** scale)
+                continue
             torch.add(weight.original, sum(rest, first).view(weight.shape), alpha=scale, out=weight.live)
         self._changed, self.active, self._scale, self._config = set(terms), names, scale, config
 

@@ -77,7 +77,7 @@ class SVFT:
             raise SurgeryError("No matrix of the model was chosen for SVFT. Check `include` and `exclude`.")
         if fused := [name for name in self._weights if name not in on_disk]:
             raise SurgeryError(f"transformers stores {some(fused)} in another shape than in memory. Use `exclude`.")
-        self._disk = on_disk
+        self._disk, self._merged = on_disk, False
         self._trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
         shared = {id(w): BandUpdate(w, off_diag) for w in {id(w): w for w in self._weights.values()}.values()}
         model.requires_grad_(False)
@@ -95,6 +95,10 @@ class SVFT:
 
     def residual(self, name: str = "svft") -> Residual:
         """What has been learnt so far. A layer that does not determine its singular vectors is stored densely."""
+        if self._merged:
+            raise SurgeryError(
+                "The bands were merged into the weights that they belong to. Save before remove(merge=True)."
+            )
         updates: dict[str, Update] = {}
         parents = {}
         for own, layer in self.layers.items():
@@ -126,6 +130,7 @@ class SVFT:
                 parametrize.remove_parametrizations(*self._owner(name), leave_parametrized=False)
             for name, values in tuned.items():
                 self._weights[name].copy_(values)
+        self._merged = merge
         for parameter in self._trainable:
             parameter.requires_grad_(True)
 

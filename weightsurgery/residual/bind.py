@@ -2,20 +2,22 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 
 from weightsurgery.checkpoint import compare, configs, documents, sidefiles, ties
 from weightsurgery.checkpoint.blueprint import blueprint
-from weightsurgery.checkpoint.model import Checkpoint, is_weight
+from weightsurgery.checkpoint.labels import labels_of
+from weightsurgery.checkpoint.model import Checkpoint, config_of, is_weight
 from weightsurgery.checkpoint.names import homeless
 from weightsurgery.checkpoint.pairing import Pairing, in_style_of, look_alikes, nothing_matches, pair, shape_mismatch
 from weightsurgery.checkpoint.precision import FLOATS
 from weightsurgery.checkpoint.selection import Selection
 from weightsurgery.checkpoint.tensor import Tensor, is_matrix
-from weightsurgery.checkpoint.views import Difference, Rows, Updated, Zeros, row_count
+from weightsurgery.checkpoint.views import Difference, Rows, Updated, Zeros, filled_rows, row_count
 from weightsurgery.checkpoint.vocabulary import Table
-from weightsurgery.errors import SurgeryError, refuse_all
+from weightsurgery.errors import SurgeryError, refuse_all, some
 from weightsurgery.linalg.arrays import energy
 from weightsurgery.residual import peft
 from weightsurgery.residual.model import NewRows, Residual
@@ -31,6 +33,10 @@ def bind(
     return _Binder(residual, source, selection, also_called or {}).run()
 
 
+def not_floats(tensor: Tensor, original: Tensor) -> str:
+    return f"{tensor.label} holds integers, but {original.label} holds floats. It may be quantized."
+
+
 class _Binder:
     def __init__(
         self, residual: Residual, source: Checkpoint, selection: Selection, also_called: Mapping[str, str]
@@ -43,7 +49,8 @@ class _Binder:
         self.untied: dict[str, str] = {}
         self.replaced: set[str] = set()
         self.unchanged: set[str] = set()
-        self.left_out: list[tuple[str, Tensor | Band]] = []
+        self.left_out: set[Literal["tokens", "labels"]] = set()
+        """What the side files describe but the selection leaves behind."""
         self.side = residual.side or sidefiles.changes(source.files, residual.origin.files)
 
     def run(self) -> Residual:
@@ -54,7 +61,7 @@ class _Binder:
         theirs = replace(residual.origin, tensors=listed)  # type: ignore[arg-type]
         required = [name for name in (*residual.updates, *residual.new_rows) if self.selection.keeps(name)]
         pairing = pair(theirs, source, self.selection.rename, needed=required or None)
-        if not pairing.pairs and (residual.updates or residual.side is None):
+        if not pairing.pairs and (residual.updates or residual.is_checkpoint):
             raise nothing_matches(residual.label, listed, source)
         homes = {name: found[0] for name, found in pairing.pairs.items()}
         homes |= {
@@ -66,7 +73,7 @@ class _Binder:
             home = homes.get(name)
             names = (name, home or pairing.spell(name), self.also_called.get(home or name, name))
             if not self.selection.keeps(*names):
-                self.left_out += [(name, tuned[name])] if self._is_structural(name, tuned, home) else []
+                self._leave_out(name, theirs.tensors[name], home)
             elif home is not None:
                 self._place(name, home, updates.get(name), tuned.get(name), pairing, copy=self.selection.copies(*names))
             elif name in tuned:
@@ -75,10 +82,18 @@ class _Binder:
                 self.replaced |= {names[1]} if name in residual.replaced or self.selection.copies(*names) else set()
             else:
                 self.problems += homeless([name], residual.label, source, ", fill in with --over,", len(self.problems))
+        for name in source.tensors.keys() - homes.values() if self.selection.copy else ():
+            if self.selection.copies(name, self.also_called.get(name, name)):  # The fine-tune left it as it was.
+                self.whole[name] = source.tensors[name]
+                self.replaced.add(name)
         self._check_added(added, theirs, homes)
         self._follow_ties()
         refuse_all(self.problems)
-        note = f"Matched the names of {residual.label} to {source.label} through {pairing.how}."
+        notes = (
+            [f"Matched the names of {residual.label} to {source.label} through {pairing.how}."] if pairing.how else []
+        )
+        if aliases := [name for name in pairing.tied if pairing.spell(name) not in self.untied]:
+            notes.append(f"Took {some(sorted(aliases))} of {residual.label} as tied to {homes[min(aliases)]}.")
         parents = {homes[name]: known for name, known in residual.parents.items() if name in homes}
         return replace(
             residual,
@@ -89,12 +104,18 @@ class _Binder:
             untied=self.untied,
             parents=parents,
             side=self._side_without_what_was_left_out(),
-            notes=(note,) if pairing.how else (),
+            notes=tuple(notes),
         )
 
-    def _is_structural(self, name: str, tuned: Mapping[str, Tensor], home: str | None) -> bool:
-        """Whether the fine-tune added or resized this tensor, so that its side files describe that."""
-        return name in tuned and (home is None or tuned[name].shape != self.source.tensors[home].shape)
+    def _leave_out(self, name: str, tensor: Tensor, home: str | None) -> None:
+        original = self.source.tensors.get(home or "")
+        resized = original is None or tensor.shape not in (original.shape, original.shape[::-1], ())
+        if original is not None and home and ties.is_token_table(home, original, self.source.config):
+            self.left_out |= {"tokens"} if resized or name in self.residual.new_rows else set()
+        else:
+            labels = len(labels_of(config_of(self.side.after, self.residual.label)))
+            is_head = labels > 0 and tensor.shape[:1] in ((labels,), (labels + 1,))
+            self.left_out |= {"labels"} if is_head or resized else set()
 
     def _place(
         self, name: str, home: str, update: Update | None, tuned: Tensor | None, pairing: Pairing, *, copy: bool
@@ -108,9 +129,7 @@ class _Binder:
             self.replaced.add(home)
             return
         if tuned is not None and is_weight(home, original) and tuned.dtype not in FLOATS:
-            self.problems.append(
-                f"{tuned.label} holds integers, but {original.label} holds floats. It may be quantized."
-            )
+            self.problems.append(not_floats(tuned, original))
         if not is_weight(home, original):
             return
         new = self.residual.new_rows.get(name)
@@ -118,12 +137,13 @@ class _Binder:
             update, new = self._difference(home, tuned, original)
         elif update is not None:
             update = self._checked(name, update, original)
-        if copy and update is not None:
-            if isinstance(update, Band):
-                self.problems.append(f"--copy needs tuned values, but {update.label} is a band. Use `ws apply` first.")
-            else:
-                self.whole[home] = Updated(original, update)
-                self.replaced.add(home)
+        if copy and (new or isinstance(update, Band)):
+            self.problems.append(
+                f"--copy needs the tuned {home} whole, which a residual lacks. Use `ws apply`, then --tuned."
+            )
+        elif copy and isinstance(update, Tensor):
+            self.whole[home] = Updated(original, update)
+            self.replaced.add(home)
             return
         for place in pairing.pairs.get(name, [home]):
             if isinstance(update, LowRank) and update.layer and isinstance(earlier := self.updates.get(place), LowRank):
@@ -160,7 +180,7 @@ class _Binder:
             if rows is not None:
                 ids = np.setdiff1d(np.arange(theirs.rows), rows)
                 new = NewRows(ids, Rows((tuned, ids))) if ids.size else None
-                tuned = Rows((tuned, rows), (original, np.where(rows < 0, np.arange(rows.size), -1)))
+                tuned = filled_rows(tuned, rows, original)
         if tuned.shape != original.shape:
             remedy = NO_TOKENIZERS if table and len(original.shape) > 1 else ""
             remedy += f", or take the tuned one with --copy {name!r}"
@@ -182,11 +202,11 @@ class _Binder:
         """A tensor that only seems new would leave its real counterpart untuned."""
         weights = [name for name in added if is_weight(name, theirs.tensors[name])]
         self.problems += [
-            f"{name} of {theirs.label} has no counterpart by name, but its values are those of {mine} in "
+            f"{name} of {theirs.label} has no counterpart by name, but seems to be {mine} of "
             f"{self.source.label}. Match them with --rename OLD=NEW, or install transformers, which knows its models' "
             f"renames. If it is a new tensor, say so with --copy {name!r}."
             for name, mine in look_alikes(weights, theirs, self.source, homes.values(), certain=True).items()
-            if not self.selection.copies(name) and self.residual.side is None
+            if not self.selection.copies(name) and (self.residual.is_checkpoint or self.residual.side is None)
         ]
         # A counter or mask comes along only with a new module of its own.
         modules = {name.rpartition(".")[0] for name, tensor in self.whole.items() if is_weight(name, tensor)}
@@ -221,25 +241,22 @@ class _Binder:
 
     def _side_without_what_was_left_out(self) -> sidefiles.SideChange:
         """Labels must not travel without their head, nor new tokens without their rows."""
-        if not self.left_out:
-            return self.side
-        tokens = any(ties.is_token_table(name, t, self.residual.origin.config) for name, t in self.left_out)  # type: ignore[arg-type]
+        tokens, labels = "tokens" in self.left_out, "labels" in self.left_out
         gone = sidefiles.tokenizer_of({**self.side.before, **self.side.after}) if tokens else {}
         before, after = (
             {n: data for n, data in files.items() if n not in gone} for files in (self.side.before, self.side.after)
         )
-        if "config.json" in after:
-            was, now = (documents.parse(files.get("config.json", b"{}"), "config.json") for files in (before, after))
-            keys = (
-                tuple(key for key in now if key.endswith("_token_id")) if tokens else (*configs.TASK, "architectures")
-            )
-            after["config.json"] = documents.readable(configs.take(now, was, keys))
+        for name in after.keys() & {"config.json", "generation_config.json"} if self.left_out else ():
+            was, now = (documents.parse(files.get(name, b"{}"), name) for files in (before, after))
+            keys = [key for key in now if tokens and key.endswith("_token_id")]
+            keys += [*configs.TASK, "architectures", "learnt_rows"] if labels else []
+            after[name] = documents.readable(configs.take(now, was, tuple(keys)))
         return sidefiles.SideChange(before, after)
 
 
 def _is_parent(original: Tensor, parent: str | Tensor | None, update: Update) -> bool:
     if isinstance(update, Band):
-        return update.digest in (None, compare.exact_digest(original.matrix()))
+        return update.digest in (None, compare.exact_digest(original))
     if isinstance(parent, Tensor):
         values = compare.sample(original)
         return energy(compare.sample(parent) - values) <= 2.5e-7 * energy(values)  # A float32 SVD's own error is less.

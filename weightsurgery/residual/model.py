@@ -49,6 +49,10 @@ class Residual:
         return self.origin.label
 
     @property
+    def is_checkpoint(self) -> bool:
+        return self.whole is self.origin.tensors
+
+    @property
     def kind(self) -> str:
         """As `extract` calls it. Vectors and a few awkward layers are dense in every kind."""
         kinds = set(map(kind_of, self.updates.values()))

@@ -21,6 +21,8 @@ from weightsurgery.residual.updates import AdapterLayer, LowRank, Update
 
 CONFIG = "adapter_config.json"
 PREFIX = "base_model.model."
+SIDE_FILE = "weightsurgery/"
+"""Starts the metadata keys under which an emitted adapter keeps the configs that its fine-tune changed."""
 _PART = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.default)?(?:\.(weight|bias))?")
 # Initialisations that leave the base model as it was. The others subtract their first factors from it.
 _PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal", "nora", "mica")
@@ -98,7 +100,11 @@ def read(file: Checkpoint) -> Residual:
             raise SurgeryError(
                 f"{module} in {file.label} has missing or mismatched factors or settings ({error!r}). Save it again."
             ) from None
-    return Residual(file.stem, file, updates, whole)
+    kept = {
+        key.removeprefix(SIDE_FILE): text.encode() for key, text in file.metadata.items() if key.startswith(SIDE_FILE)
+    }
+    kept = {name: data for name, data in kept.items() if re.fullmatch(r"(\w+/)?\w[\w.-]*", name)}
+    return Residual(file.stem, replace(file, files={**(file.files or file.nearby), **kept}), updates, whole)
 
 
 _MERGE_FIRST = "Merge it with PEFT's merge_and_unload, and pass the merged model as --tuned."

@@ -12,13 +12,13 @@ from weightsurgery.checkpoint.pairing import in_style_of, nothing_matches, pair,
 from weightsurgery.checkpoint.precision import Values
 from weightsurgery.checkpoint.selection import Selection
 from weightsurgery.checkpoint.tensor import Tensor, is_matrix
-from weightsurgery.checkpoint.views import Difference, Rows, row_count
+from weightsurgery.checkpoint.views import Rows, Updated, filled_rows, row_count
 from weightsurgery.checkpoint.vocabulary import Table, read_vocabulary
 from weightsurgery.errors import SurgeryError, refuse_all, some
-from weightsurgery.residual.bind import NO_TOKENIZERS, bind
+from weightsurgery.residual.bind import NO_TOKENIZERS, bind, not_floats
 from weightsurgery.residual.class_rows import claimed_rows, is_class_head, place_claims, relocate
 from weightsurgery.residual.model import NewRows, Residual
-from weightsurgery.residual.updates import Update, same_update
+from weightsurgery.residual.updates import Band, LowRank, Update, same_update
 
 # A fine-tune may move far from its source, but never to where a separately trained model lies.
 _DESCENDED = 0.1
@@ -80,99 +80,128 @@ def line_up(
         )
     assert residual.side is not None
     side, claims = claimed_rows(residual.side)
-    files, conflicts = sidefiles.merge(side, target.files if files is None else files, target.label)
+    files, conflicts = sidefiles.merge(side, source.files, target.files if files is None else files, target.label)
     files, moves = place_claims(claims, files)
-    aliases = {alias: source.tensors[stored] for alias, stored in residual.untied.items()}
-    full = replace(source, tensors={**residual.whole, **source.tensors, **aliases}, aliases={**source.aliases})
-    needed = list(dict.fromkeys([*residual.updates, *residual.new_rows]))
-    pairing = pair(full, target, selection.rename, needed=needed)
-    if needed and not pairing.pairs:
-        raise nothing_matches(source.label, needed, target)
-    lost = [name for name in needed if name not in pairing.pairs]
-    problems = homeless(lost, residual.label, target, ", fill in a partial target with --over BASE,")
-    notes = [*residual.notes, *conflicts]
-    notes += [f"Matched the names of {source.label} to {target.label} through {pairing.how}."] if pairing.how else []
-
-    sites: dict[str, Site] = {}
-    new_rows, untied = {}, {}
-    source_files = {**source.files, **residual.side.before}
-    for name in sorted((name for name in needed if name not in lost), key=lambda name: name in pairing.tied):
-        original, update = full.tensors[name], residual.updates.get(name)
-        for home in pairing.pairs[name]:
-            tensor, rows = target.tensors[home], None
-            table = ties.is_token_table(name, original, source.config)
-            taken = home in sites and not same_update(update, sites[home].update)
-            if name in pairing.tied and (taken or name in aliases):
-                untied[pairing.spell(name)], home = home, pairing.spell(name)
-            if table and row_count(tensor.shape) * original.size == row_count(original.shape) * tensor.size:
-                tensor, rows = _in_source_order(original, Table(0, source_files, source.label), tensor, target)
-            if tensor.shape != original.shape:
-                remedy = NO_TOKENIZERS if table and len(tensor.shape) > 1 else ""
-                problems.append(shape_mismatch(home, original, source.label, tensor, target.label, remedy))
-            elif not is_weight(home, tensor):
-                problems.append(
-                    f"{tensor.label} holds integers, but {original.label} holds floats. It may be quantized."
-                )
-            elif update is not None:
-                moved = relocate(update, original, tensor, moves) if moves and is_class_head(name) else update
-                sites.setdefault(home, Site(moved, original, tensor, rows))
-            if name in residual.new_rows:
-                new_rows[home] = _renumbered(
-                    residual, name, source_files, files or source_files, target.tensors[untied.get(home, home)]
-                )
-    if twice := [home for name in needed for home in pairing.pairs.get(name, [])[1:]]:
-        notes.append(f"Changed {some(twice)} too, as tied to a tensor that the fine-tune changed.")
-
-    whole = {}
-    for name, tensor in residual.whole.items():
-        home = pairing.pairs[name][0] if name in pairing.pairs else pairing.spell(name)
-        if home not in target.tensors or name in residual.replaced:
-            whole[home] = tensor
-        elif is_weight(home, tensor) and not compare.same_values(tensor, target.tensors[home]):
-            problems.append(
-                f"{residual.label} and {target.label} each have a {home} that {source.label} lacks. Keep the target's "
-                f"with --exclude {home!r}, or take the tuned one with --copy {home!r}. "
-                "For a partial source, use --over."
-            )
-    if 2 * len(problems) > len(needed) > 8 and source is not target:
-        problems.insert(
+    placer = _Placer(residual, source, target, selection, files)
+    sites, new_rows, untied = placer.updates(moves)
+    whole = placer.whole()
+    if 2 * len(placer.problems) > len(sites) > 8 and source is not target:
+        placer.problems.insert(
             0, f"{source.label} and {target.label} seem to be different architectures. If so, use `ws refine`."
         )
-    refuse_all(problems)
+    refuse_all(placer.problems)
+    notes = [*residual.notes, *conflicts]
+    if placer.pairing.how:
+        notes.append(f"Matched the names of {source.label} to {target.label} through {placer.pairing.how}.")
+    if twice := [home for homes in placer.pairing.pairs.values() for home in homes[1:]]:
+        notes.append(f"Changed {some(twice)} too, as tied to a tensor that the fine-tune changed.")
     if target.form == "file" and residual.side.after:
         notes.append(f"The output is one file, so the fine-tune's {some(residual.side.after)} did not travel with it.")
     return Transfer(residual, sites, Baggage(files, whole, new_rows, untied, tuple(notes)))
 
 
-def _in_source_order(
-    original: Tensor, theirs: Table, tensor: Tensor, target: Checkpoint
-) -> tuple[Tensor, Values | None]:
-    """The target's table with the source's rows, which stand in for tokens that it lacks; and the way back."""
-    theirs, ours = (
-        replace(theirs, rows=row_count(original.shape)),
-        Table(row_count(tensor.shape), target.files, target.label),
-    )
-    rows = ours.rows_for(theirs)
-    if rows is None:
-        return tensor, None
-    return Rows((tensor, rows), (original, np.where(rows < 0, np.arange(rows.size), -1))), theirs.rows_for(ours)
+class _Placer:
+    """Finds each part of a bound residual its place in the target, and collects what does not fit."""
 
+    def __init__(
+        self, residual: Residual, source: Checkpoint, target: Checkpoint, selection: Selection, files: Files
+    ) -> None:
+        assert residual.side is not None
+        self.residual, self.target, self.files = residual, target, files
+        aliases = {alias: source.tensors[stored] for alias, stored in residual.untied.items()}
+        self.source = replace(source, tensors={**residual.whole, **source.tensors, **aliases})
+        self.source_files = {**source.files, **residual.side.before}
+        self.tuned_files = sidefiles.tokenizer_of(residual.side.after) or self.source_files
+        needed = list(dict.fromkeys([*residual.updates, *residual.new_rows]))
+        self.pairing = pair(self.source, target, selection.rename, needed=needed)
+        if needed and not self.pairing.pairs:
+            raise nothing_matches(source.label, needed, target)
+        lost = [name for name in needed if name not in self.pairing.pairs]
+        self.problems = homeless(lost, residual.label, target, ", fill in a partial target with --over BASE,")
+        # An alias comes after the name that it is tied to, to see whether their updates agree.
+        ordered = sorted(needed, key=self.pairing.tied.__contains__)
+        self.found = [(name, home) for name in ordered for home in self.pairing.pairs.get(name, ())]
 
-def _renumbered(residual: Residual, name: str, source_files: Files, files: Files, target: Tensor) -> NewRows:
-    """The new rows, with their ids in the output's vocabulary. Padding stays only where nothing else is."""
-    assert residual.side is not None
-    new = residual.new_rows[name]
-    tuned = read_vocabulary(sidefiles.tokenizer_of(residual.side.after) or source_files, residual.label)
-    final = read_vocabulary(files, "the output")
-    if tuned is None or final is None:
-        raise SurgeryError(f"{residual.label} adds rows to {name}. Name the source's folder, with its tokenizer.")
-    if new.rows.size * row_count(target.shape) != new.ids.size * target.size:
-        raise SurgeryError(f"The rows that {residual.label} adds to {name} do not fit {target.label}.")
-    end = max(final.size, row_count(target.shape))
-    ids = np.array(
-        [final.ids.get(tuned.tokens[i], -1) if i in tuned.tokens else i if i >= end else -1 for i in new.ids.tolist()]
-    )
-    return NewRows(ids[ids >= 0], Rows((new.rows, np.flatnonzero(ids >= 0)), like=target.shape))
+    def updates(self, moves: Mapping[int, int]) -> tuple[dict[str, Site], dict[str, NewRows], dict[str, str]]:
+        sites: dict[str, Site] = {}
+        new_rows, untied = {}, {}
+        for name, stored in self.found:
+            update, home = self.residual.updates.get(name), stored
+            differs = stored in sites and not same_update(update, sites[stored].update)
+            if name in self.pairing.tied and (differs or name in self.residual.untied):
+                home = self.pairing.spell(name)
+                untied[home] = stored
+            original, (tensor, rows) = self.source.tensors[name], self._fitted(name, stored)
+            if update is not None:
+                relocates = moves and is_class_head(name) and tensor.shape == original.shape
+                sites.setdefault(
+                    home,
+                    Site(relocate(update, original, tensor, moves) if relocates else update, original, tensor, rows),
+                )
+            if name in self.residual.new_rows:
+                new_rows[home] = self._renumbered(name, self.target.tensors[stored])
+        return sites, new_rows, untied
+
+    def _fitted(self, name: str, home: str) -> tuple[Tensor, Values | None]:
+        """The target's tensor with the source's order of rows, and the way back."""
+        source, target = self.source, self.target
+        original, tensor, rows = source.tensors[name], target.tensors[home], None
+        table = ties.is_token_table(name, original, source.config)
+        if table and row_count(tensor.shape) * original.size == row_count(original.shape) * tensor.size:
+            theirs = Table(row_count(original.shape), self.source_files, source.label)
+            ours = Table(row_count(tensor.shape), target.files, target.label)
+            if (picks := ours.rows_for(theirs)) is not None:
+                tensor, rows = filled_rows(tensor, picks, original), theirs.rows_for(ours)
+        if tensor.shape != original.shape:
+            remedy = NO_TOKENIZERS if table and len(tensor.shape) > 1 else ""
+            self.problems.append(shape_mismatch(home, original, source.label, tensor, target.label, remedy))
+        elif not is_weight(home, tensor):
+            self.problems.append(not_floats(tensor, original))
+        return tensor, rows
+
+    def _renumbered(self, name: str, target: Tensor) -> NewRows:
+        """The new rows, with their ids in the output's vocabulary. Padding stays only where nothing else is."""
+        new, label = self.residual.new_rows[name], self.residual.label
+        tuned, final = (
+            read_vocabulary(self.tuned_files, label),
+            read_vocabulary(self.files or self.source_files, "the output"),
+        )
+        if tuned is None or final is None:
+            raise SurgeryError(f"{label} adds rows to {name}. Name the source's folder, with its tokenizer.")
+        if new.rows.size * row_count(target.shape) != new.ids.size * target.size:
+            raise SurgeryError(f"The rows that {label} adds to {name} do not fit {target.label}.")
+        end = max(final.size, row_count(target.shape))
+        ids = np.array(
+            [
+                final.ids.get(tuned.tokens[i], -1) if i in tuned.tokens else i if i >= end else -1
+                for i in new.ids.tolist()
+            ]
+        )
+        return NewRows(ids[ids >= 0], Rows((new.rows, np.flatnonzero(ids >= 0)), like=target.shape))
+
+    def whole(self) -> dict[str, Tensor]:
+        residual, target, placed = self.residual, self.target, {}
+        for name, tensor in residual.whole.items():
+            home = self.pairing.pairs[name][0] if name in self.pairing.pairs else self.pairing.spell(name)
+            if home in target.tensors and name not in residual.replaced:
+                if is_weight(home, tensor) and not compare.same_values(tensor, target.tensors[home]):
+                    self.problems.append(
+                        f"{residual.label} and {target.label} each have a {home} that {self.source.label} lacks. Keep "
+                        f"the target's with --exclude {home!r}, or take the tuned one with --copy {home!r}. "
+                        "For a partial source, use --over."
+                    )
+                continue
+            placed[home] = tensor
+            if ties.is_token_table(home, target.tensors.get(home, tensor), target.config):
+                tuned, final = (
+                    read_vocabulary(self.tuned_files, residual.label),
+                    read_vocabulary(self.files, "the output"),
+                )
+                if tuned and final and tuned.tokens != final.tokens:
+                    self.problems.append(
+                        f"{home} cannot be taken whole from {residual.label}: {target.label} has other tokens."
+                    )
+        return placed
 
 
 def require_related(transfer: Transfer, source: Checkpoint, target: Checkpoint) -> None:
@@ -185,7 +214,7 @@ def require_related(transfer: Transfer, source: Checkpoint, target: Checkpoint) 
     if not pairs:
         shared = ((source.tensors[a], target.tensors[b]) for a, b in match(source.tensors, target).pairs.items())
         pairs = [(a, b) for a, b in shared if a.shape == b.shape and is_matrix(a.shape) and is_weight("", a)]
-    tuned = [(site.update.parts[0], site.source) for site in sites if isinstance(site.update, Difference)]
+    tuned = [(Updated(s.source, s.update), s.source) for s in sites if not isinstance(s.update, Band | LowRank)]
     cosine = compare.median_cosine(pairs)
     if cosine is not None and cosine < compare.RELATED:
         raise SurgeryError(

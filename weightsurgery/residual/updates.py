@@ -129,7 +129,7 @@ class Band:
         """The band with these entries in the basis of `source`."""
         stored = to_numpy(entries).astype(np.float32)
         probe = _probe(basis, bands.to_matrix(like(stored, basis.s), len(basis.s), off_diag), probe_vectors)
-        return cls(source.label, source.shape, stored, off_diag, probe, exact_digest(source.matrix()))
+        return cls(source.label, source.shape, stored, off_diag, probe, exact_digest(source))
 
     def core(self, basis: Basis, source: Tensor) -> Array:
         """C as a (k, k) matrix, once the probe shows that `basis` is the one that the band was made in."""

@@ -25,7 +25,11 @@ def merged_baggage(surgeries: Sequence[Surgery], recipe: Recipe) -> Baggage:
     averaged, problems = [], []
     for name in dict.fromkeys(name for bag in bags for name in bag.whole):
         found = [bag.whole[name] for bag in bags if name in bag.whole]
-        if not is_weight(name, found[0]) or all(same_values(found[0], tensor) for tensor in found[1:]):
+        if any(name in surgery.updates for surgery in surgeries):
+            problems.append(
+                f"One input replaces {name} and another updates it. Use --exclude {name!r} or --copy {name!r}."
+            )
+        elif not is_weight(name, found[0]) or all(same_values(found[0], tensor) for tensor in found[1:]):
             whole[name] = found[0]
         elif other_task or len({tensor.shape for tensor in found}) > 1:
             problems.append(

@@ -6,8 +6,11 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from weightsurgery.checkpoint.documents import Document
+from weightsurgery.checkpoint.labels import labels_of
 from weightsurgery.checkpoint.locate import CheckpointLike, PathLike
 from weightsurgery.checkpoint.model import Checkpoint, record
+from weightsurgery.checkpoint.sidefiles import SideChange, tokenizer_of
+from weightsurgery.checkpoint.vocabulary import read_vocabulary
 from weightsurgery.errors import SurgeryError
 from weightsurgery.methods.merge.plan import merged
 from weightsurgery.methods.merge.recipe import METHODS, Input, Recipe, method_named, parameters_of, read_recipe
@@ -100,7 +103,7 @@ def _opened(recipe: Recipe, settings: Settings, *, from_file: bool) -> tuple[Rec
             f"{recipe.method} needs the model that the inputs were tuned from: --base, or base_model in a recipe."
         )
     finetunes = [load_finetune(each.model, f"input {index}") for index, each in enumerate(inputs, 1)]
-    if recipe.base is None and not all(each.whole is each.origin.tensors for each in finetunes):
+    if recipe.base is None and not all(each.is_checkpoint for each in finetunes):
         raise SurgeryError(
             "Residuals and adapters need the model that they were made for: --base, or base_model in a recipe."
         )
@@ -115,7 +118,30 @@ def _opened(recipe: Recipe, settings: Settings, *, from_file: bool) -> tuple[Rec
     order = [index for index in range(len(inputs)) if interpolates or not listed[index]]
     if recipe.method == "slerp":
         order.sort(key=lambda index: not listed[index])  # t = 0 is the base.
+    if recipe.base is None or (recipe.method == "slerp" and any(listed)):
+        finetunes = [_as_peer(each, model, settings) for each in finetunes]
     return replace(recipe, inputs=[inputs[index] for index in order]), model, [finetunes[index] for index in order]
+
+
+def _as_peer(other: Residual, first: Checkpoint, settings: Settings) -> Residual:
+    """Without a common base, nothing says which model changed a setting. The first one's stay, and gaps are filled."""
+    if not other.is_checkpoint:
+        return other
+    ours, theirs = (labels_of(model.config) for model in (first, other.origin))
+    if ours and theirs and ours != theirs and not (settings.include or settings.exclude):
+        raise SurgeryError(
+            f"{first.label} and {other.label} have different labels. Leave their heads out with --exclude."
+        )
+    own, new = (read_vocabulary(model.files, model.label) for model in (first, other.origin))
+    extends = own and new and own.tokens.items() < new.tokens.items()
+    if own and new and not extends and not new.tokens.items() <= own.tokens.items():
+        raise SurgeryError(
+            f"{first.label} and {other.label} each have tokens of their own. Name their common base, with a "
+            "method other than slerp."
+        )
+    files = {name: data for name, data in other.origin.files.items() if first.files.get(name) != data}
+    tokenizer = tokenizer_of(other.origin.files) if tokenizer_of(files) else {}
+    return replace(other, side=SideChange(tokenizer_of(first.files) if extends else {}, files | tokenizer))
 
 
 def _is_same(first: Checkpoint, second: Checkpoint) -> bool:
