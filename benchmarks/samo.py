@@ -16,10 +16,12 @@ from trainers.recipes import DataSpec, Workspace
 from trainers.samo import protocol
 from trainers.samo.protocol import Domain, Experiment, Recipe
 
-SHIFT = "fog-0.4"
+SHIFT = "night-0.5"
 STAGE_1 = {"backbone": "resnet18", "image_size": 224, "rois": 32, "roi_size": 7, "anchors": [20, 40, 64, 100]}
 STAGE_1 |= {"epochs": 10, "lr_drops": [8], "lr": 3e-4, "warmup_steps": 30}
-STAGE_2: dict[str, Any] = {"epochs": 4}
+# A detector trained this briefly scores almost nothing above 0.9, so the paper's thresholds are scaled down.
+STAGE_2: dict[str, Any] = {"scores": [0.4, 0.15], "intervals": [[0.5, 1.1], [0.05, 0.5]], "uncertain": 0.03}
+STAGE_2 |= {"epochs": 4, "lr": 3e-5}
 
 
 def recipe(data: Path, test: str, shift: str, work: Path, **changes: Any) -> Recipe:

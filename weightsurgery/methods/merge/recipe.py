@@ -68,7 +68,8 @@ class Recipe:
                 if text == "*" or text in tensor:
                     place = depth * (len(gradient) - 1)
                     low, high = gradient[int(place)], gradient[min(int(place) + 1, len(gradient) - 1)]
-                    return low if parameter in _SWITCHES else low + (high - low) * (place % 1)
+                    # The form matters: a density's last bit can decide how many entries a tensor keeps.
+                    return low if parameter in _SWITCHES else (1 - place % 1) * low + place % 1 * high
         return METHODS[self.method][parameter]
 
     def idle_parameters(self) -> list[str]:
