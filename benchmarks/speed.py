@@ -116,7 +116,7 @@ def bank(setup: Setup) -> None:
 
 
 def live(setup: Setup) -> None:
-    """In one process. Reloading takes a model that was built beforehand, from the page cache, and reads its weights."""
+    """In one process. Reloading reads a model that was built beforehand, from the page cache."""
     source, target, residuals = inputs.grounding_dino(setup.work, 20)
     folder, out, kind = setup.work / "live-bank", setup.work / "out", transformers.GroundingDinoForObjectDetection
     remove(folder)

@@ -138,9 +138,10 @@ def samo(data: Dataset, folder: Path, precision: str) -> tuple[float, float]:
     data = replace(data, pictures=data.pictures[:6])
     base = train_source(data=data, out=folder / "base.safetensors", **STAGE_1 | {"max_steps": 2}).out  # type: ignore[arg-type]
     settings: dict[str, Any] = {"scores": (0.02, 0.01), "precision": precision, "device": "cpu", "ema": 0.999}
-    ours = train_samo(
-        base, images=[picture.path for picture in data.pictures], out=folder / "samo.safetensors", **settings
-    )
+    images = [picture.path for picture in data.pictures]
+    # Both sides use the same kernels, which are compiled on first use. Neither should pay for that.
+    train_samo(base, images=images, out=folder / "warm-up.safetensors", epochs=1, **settings)
+    ours = train_samo(base, images=images, out=folder / "samo.safetensors", **settings)
     return ours.run.examples_per_second, direct_samo_loop(base, data, SamoSettings(**settings))
 
 

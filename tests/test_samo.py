@@ -15,7 +15,7 @@ from tests.scenes import draw_scenes
 from trainers.data.images import unlabelled
 from trainers.recipes import DataSpec
 from trainers.samo import protocol
-from trainers.samo.adapt import SamoSettings, samo_task, train_samo
+from trainers.samo.adapt import SamoSettings, pseudo_labels, samo_task, train_samo
 from trainers.samo.files import load_network
 from trainers.samo.gate import gate_targets, masks_from
 from trainers.samo.network import Network, plain_detector
@@ -196,3 +196,17 @@ def test_the_protocol_runs(made):
         source=domain, target=domain, classes=["car"], seeds=[0], margins=[0], stage_1=SMALL, stage_2=EAGER
     )
     assert len(protocol.run(recipe, Path(), Path("work")).splitlines()) == 2 + 8
+
+
+def test_proposals_on_uncertain_detections_are_not_taught_as_background(made):
+    found = {
+        "boxes": torch.tensor([[0.0, 0, 20, 20], [30, 20, 60, 50], [70, 0, 90, 9]]),
+        "labels": torch.tensor([1, 2, 1]),
+    }
+    found["scores"] = torch.tensor([0.9, 0.3, 0.02])
+    network, seen = network_of(made["base"]).train(), []
+    network.rpn.register_forward_hook(lambda _, __, output: ([found["boxes"] + 1], output[1]))
+    network.roi_heads.register_forward_pre_hook(lambda _, given: seen.append(given[1][0][:, 0].tolist()))
+    for uncertain in (None, 0.1):
+        network.losses(*network.shared([torch.rand(3, 64, 96)]), [pseudo_labels(found, 0.8, uncertain)])
+    assert seen == [[1, 31, 71], [1, 71]]

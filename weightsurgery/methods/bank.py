@@ -95,7 +95,10 @@ class Bank:
         residuals = [residuals] if isinstance(residuals, str | os.PathLike | Residual | Mapping) else residuals
         if name is not None and (len(residuals) != 1 or not name.strip()):
             raise SurgeryError("--name needs some text, and names one residual. Add them one at a time.")
-        settings, source = Settings(emit="residual", **options), Shelf.read(self.folder).checkpoint()
+        settings, source = (
+            Settings(emit="residual", allow_unrelated=True, **options),
+            Shelf.read(self.folder).checkpoint(),
+        )
         finetunes = [_within(load_finetune(each, "residual"), source) for each in residuals]
         names = [name or _name_for(each) for each in finetunes]
         settings.check(source.tensors, *(each.names for each in finetunes))

@@ -108,6 +108,8 @@ def _move(
     settings.check(residual.names, old.tensors, new.tensors)
     inputs = {"source": old.identity, "target": new.identity, "finetune": residual.origin.identity}
     made = record(operation, {**details, "scale": scale, **settings.recorded}, inputs)
+    if source is target:  # Nothing moves, so there is nothing to be related.
+        settings = replace(settings, allow_unrelated=True)
     return perform(plan_moves([residual], old, new, method, scale, made, settings), settings)[0]
 
 
@@ -131,7 +133,7 @@ def plan_moves(
         transfer = line_up(
             residual, source=source, target=target, selection=settings, files=files, may_be_empty=together
         )
-        if not settings.allow_unrelated and made["operation"] not in ("apply", "bank add"):
+        if not settings.allow_unrelated:
             require_related(transfer, source, target)
         surgeries.append(plan_move(transfer, source, target, method, scale, made))
         files = transfer.baggage.files if together else None
