@@ -12,7 +12,11 @@ from tests.builders import load, nudged, save, shaken, tiny_llama, word_tokenize
 from tests.scenes import draw_scenes, save_tiny
 from tests.test_samo import SMALL
 from trainers.abra.experts import train_class
+from trainers.models import open_checkpoint
+from trainers.refine.language import LanguageLesson
 from trainers.refine.run import refine
+from trainers.refine.settings import RefineSettings
+from trainers.runtime import Runtime
 from trainers.samo.source import train_source
 
 WORDS = ["<unk>", "<s>", "</s>", "says", ".", "yes", "no", *(f"w{index}" for index in range(23))]
@@ -184,3 +188,16 @@ def test_a_detector_learns_its_teachers_boxes(cli, kind):
     losses = [json.loads(line)["loss"] for line in Path("out.safetensors.metrics.jsonl").read_text().splitlines()]
     assert losses[-1] < losses[0] and result.details["agreement_after"] >= result.details["agreement_before"]
     assert "AP50" in cli(f"eval --model {target} --residual out.safetensors --data data").stdout
+
+
+def test_the_teachers_batched_completions_are_generates(language):
+    Path("samples.txt").write_text("\n".join(PROMPTS[:12]))
+    settings = RefineSettings(stop=("w3", "w7"), max_new_tokens=8, precision="fp32", device="cpu")
+    lesson = LanguageLesson(Path("samples.txt"), settings, Runtime(settings))
+    lesson.ask_teacher(open_checkpoint(language / "src"))
+    model, lengths = transformers.AutoModelForCausalLM.from_pretrained(language / "src"), set()
+    for index, prompt in enumerate(lesson._prompts):
+        expected = model.generate(torch.tensor([prompt]), max_new_tokens=8, eos_token_id=[2, 10, 14])[0, len(prompt) :]
+        assert lesson._answers[index].tokens == expected.tolist()
+        lengths.add(len(expected))
+    assert len(lengths) > 1

@@ -1,5 +1,6 @@
 """Causal language models: the teacher completes each prompt, and the student learns the completions."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -78,18 +79,14 @@ class LanguageLesson(Lesson):
     def _complete(self, model: Any, prompts: list[list[int]]) -> list[Answer]:
         """Greedily. A finished completion leaves the batch, which `generate` would carry to the end."""
         ids, mask = _padded(prompts, model.device)
-        positions, cache, active = (mask.cumsum(1) - 1).clamp(min=0), None, list(range(len(prompts)))
+        positions, active = (mask.cumsum(1) - 1).clamp(min=0), list(range(len(prompts)))
+        cache = transformers.DynamicCache(config=model.config)
+        # transformers is renaming this argument model by model, and would swallow the wrong name.
+        keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
         steps: list[list[tuple[Tensor, Tensor]]] = [[] for _ in prompts]
         tokens: list[list[int]] = [[] for _ in prompts]
         for _ in range(self.settings.max_new_tokens):
-            output = model(
-                ids,
-                attention_mask=mask,
-                position_ids=positions,
-                past_key_values=cache,
-                use_cache=True,
-                logits_to_keep=1,
-            )
+            output = model(ids, attention_mask=mask, position_ids=positions, logits_to_keep=1, **{keyword: cache})
             odds, choices = output.logits[:, -1].float().softmax(-1).topk(min(_KEPT, output.logits.shape[-1]))
             for index, own, chances in zip(active, choices.cpu(), odds.cpu(), strict=True):
                 steps[index].append((own, chances))
@@ -97,7 +94,7 @@ class LanguageLesson(Lesson):
             rows = [row for row, index in enumerate(active) if not self._is_finished(tokens[index])]
             if not rows:
                 break
-            cache, going = output.past_key_values, torch.tensor(rows, device=model.device)
+            going = torch.tensor(rows, device=model.device)
             if len(rows) < len(active):
                 cache.batch_select_indices(going)
             active, ids, positions = [active[row] for row in rows], choices[going, :1], positions[going, -1:] + 1
