@@ -195,7 +195,7 @@ def test_the_protocol_runs(made):
     recipe = protocol.Recipe(
         source=domain, target=domain, classes=["car"], seeds=[0], margins=[0], stage_1=SMALL, stage_2=EAGER
     )
-    assert len(protocol.run(recipe, Path(), Path("work")).splitlines()) == 2 + 8
+    assert len(protocol.run(recipe, Path(), Path("work")).splitlines()) == 2 + 9
 
 
 def test_proposals_on_uncertain_detections_are_not_taught_as_background(made):

@@ -46,6 +46,9 @@ class SamoSettings(Schedule, frozen=True):
     weight_decay: float = Field(default=1e-4, ge=0)
     clip: float | None = None
 
+    def lowest_scores(self) -> tuple[float, ...]:
+        return self.scores or tuple(max(0.1, 0.9 - 0.1 * index) for index in range(self.experts))
+
     def units(self) -> Units:
         usual = Units.usual(self.experts, self.split_at, self.gate_margin)
         if any(given is not None and len(given) != self.experts for given in (self.intervals, self.scores)):
@@ -75,7 +78,7 @@ class SamoTask(Task[list[View]]):
         self.base.roi_heads.nms_thresh = settings.nms
         self._pictures, self._settings, self.count = pictures, settings, len(pictures)
         self._device = next(student.parameters()).device
-        self.scores = settings.scores or [max(0.1, 0.9 - 0.1 * index) for index in range(settings.experts)]
+        self.scores = settings.lowest_scores()
         self._spectrum: dict[int, Boxes] = {}
         self.labelled = torch.zeros(settings.experts + 1)
         """The pseudo-labels that each expert has had, and last the images."""

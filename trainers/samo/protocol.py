@@ -14,7 +14,7 @@ from trainers.config import Config
 from trainers.data.dataset import Dataset
 from trainers.evaluation.evaluate import evaluate
 from trainers.recipes import DataSpec, Workspace, command_for, markdown, spread
-from trainers.samo.adapt import train_samo
+from trainers.samo.adapt import SamoSettings, train_samo
 from trainers.samo.source import train_source
 from weightsurgery.checkpoint.documents import Document
 
@@ -78,8 +78,13 @@ class Experiment:
             {},
         )
         yield from ((f"SAMO, gate margin {margin:g}", samo, {"gate_margin": margin}) for margin in self.recipe.margins)
-        alone = {key: self.recipe.stage_2[key][:1] for key in ("scores", "intervals") if key in self.recipe.stage_2}
-        yield "Mean teacher", self.adapted("mean-teacher", base, experts=1, **alone), {}
+        # The baseline gets the first expert's threshold and the last one's, since either may suit it better.
+        scores = SamoSettings.resolve(**self.recipe.stage_2).lowest_scores()
+        for row, name, score in (
+            ("Mean teacher", "mean-teacher", scores[0]),
+            ("Mean teacher, lowest score", "eager-teacher", scores[-1]),
+        ):
+            yield row, self.adapted(name, base, experts=1, scores=[score], intervals=[(0.0, 1.1)]), {}
         yield ORACLE, self.supervised("labelled", self.target), {}
 
     def score(self, row: str, model: Path, **settings: Any) -> dict[str, float]:
