@@ -56,6 +56,7 @@ def recipe(train: Path, test: Path, shifts: list[str], work: Path, **changes: An
         "domain_expert": schedule(4),
         "class_expert": schedule(4),
         "fda": {"epochs": 1, "lr_drops": [], "lr": 3e-3},
+        "refine": {"epochs": 3},
     }
     return Recipe(source=DataSpec(data=train, half=0), targets=targets, **settings | changes)
 

@@ -1,6 +1,6 @@
 """Builds the benchmarks' checkpoints: real architectures with random weights, so nothing is downloaded."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,40 @@ from safetensors.torch import load_file, save_file
 from weightsurgery.nn import SVFT
 
 ENCODER_ATTENTION = [f"model.encoder.layers.*.{module}.*.weight" for module in ("self_attn", "fusion_layer.attn")]
+Shapes = dict[str, tuple[int, ...]]
+
+
+def decoder(blocks: int, width: int, hidden: int) -> Shapes:
+    """The tensors of a Llama's blocks, with a quarter as many key heads as query heads."""
+    block: Shapes = {f"self_attn.{part}_proj": (width // 4 if part in "kv" else width, width) for part in "qkvo"}
+    block |= {"mlp.gate_proj": (hidden, width), "mlp.up_proj": (hidden, width), "mlp.down_proj": (width, hidden)}
+    block |= {"input_layernorm": (width,), "post_attention_layernorm": (width,)}
+    return {f"layers.{index}.{name}.weight": shape for index in range(blocks) for name, shape in block.items()}
+
+
+def _weights(shapes: Iterable[Sequence[int]], name: str) -> Iterator[torch.Tensor]:
+    """Each model but `source` is it plus noise of 5% of its spread."""
+    shared, own = torch.Generator().manual_seed(0), torch.Generator().manual_seed(sum(name.encode()))
+    for shape in shapes:
+        values = torch.randn(shape, generator=shared)
+        if name != "source":
+            values.add_(torch.randn(shape, generator=own), alpha=0.05)
+        yield values.mul_(0.02)
+
+
+def family(folder: Path, shapes: Shapes, dtype: str) -> list[Path]:
+    """Three safetensors files: `source`, `target` and `tuned`."""
+    paths = [folder / name for name in ("source", "target", "tuned")]
+    folder.mkdir(exist_ok=True)
+    for path in paths:
+        if not path.exists():
+            tensors = (values.to(getattr(torch, dtype)) for values in _weights(shapes.values(), path.name))
+            save_file(dict(zip(shapes, tensors, strict=True)), path)
+    return paths
 
 
 def llamas(folder: Path, names: Sequence[str]) -> list[Path]:
-    """1.9 GB bfloat16 Llamas in four shards. Each but `source` is it plus noise of 5% of its spread."""
+    """1.9 GB bfloat16 Llamas in four shards."""
     paths = [folder / f"llama-{name}" for name in names]
     shape = {"hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 32, "num_key_value_heads": 4}
     config = transformers.LlamaConfig(**shape, num_hidden_layers=19, vocab_size=32000, dtype="bfloat16")
@@ -22,13 +52,9 @@ def llamas(folder: Path, names: Sequence[str]) -> list[Path]:
         if not (path / "model.safetensors.index.json").exists():
             with torch.device("meta"):
                 model = transformers.LlamaForCausalLM(config).to(torch.bfloat16)
-            shared, own = torch.Generator().manual_seed(0), torch.Generator().manual_seed(sum(name.encode()))
-            with torch.no_grad():
-                for weight in model.to_empty(device="cpu").parameters():
-                    values = torch.randn(weight.shape, generator=shared)
-                    if name != "source":
-                        values += 0.05 * torch.randn(weight.shape, generator=own)
-                    weight.copy_(0.02 * values)
+            weights = list(model.to_empty(device="cpu").parameters())
+            for weight, values in zip(weights, _weights([weight.shape for weight in weights], name), strict=True):
+                weight.data.copy_(values)
             model.save_pretrained(path, max_shard_size="500MB")
     return paths
 

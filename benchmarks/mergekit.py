@@ -28,3 +28,17 @@ def recipe(path: Path, method: str, base: Path | None, models: dict[Path, dict[s
 
 def command(environment: Path, config: Path, out: Path) -> Command:
     return [environment / "bin" / "mergekit-yaml", config, out, *_OPTIONS]
+
+
+def extraction(environment: Path, base: Path, tuned: Path, rank: int, out: Path) -> Command:
+    models: Command = ["--base-model", base, "--model", tuned, "--out-path", out]
+    return [
+        environment / "bin" / "mergekit-extract-lora",
+        *models,
+        "--max-rank",
+        str(rank),
+        "--embed-lora",
+        "--quiet",
+        "-j",
+        "2",
+    ]

@@ -12,12 +12,11 @@ from pathlib import Path
 
 import torch
 import transformers
-from safetensors import safe_open
 from safetensors.torch import load_file
 
 import weightsurgery as ws
 from benchmarks import inputs, mergekit
-from benchmarks.timing import PEERS, WS, Command, compare, measure, remove
+from benchmarks.timing import PEERS, WS, Command, compare, kept, largest_difference, measure, remove
 from weightsurgery.checkpoint.hub import download
 from weightsurgery.nn import LiveBank
 
@@ -32,27 +31,11 @@ class Setup:
         return [self.peers / "bin" / "python", PEERS / f"{name}.py", *arguments]
 
 
-def largest_difference(first: Path, second: Path) -> float:
-    """Between two checkpoints, however each is sharded."""
-    sides = []
-    for path in (first, second):
-        files = [safe_open(file, "pt") for file in ([path] if path.is_file() else path.glob("*.safetensors"))]
-        sides.append({name: file for file in files for name in file.keys()})  # noqa: SIM118
-    assert sides[0].keys() == sides[1].keys()
-    pairs = ((sides[0][name].get_tensor(name), sides[1][name].get_tensor(name)) for name in sides[0])
-    return max(float((one.double() - other).abs().max()) for one, other in pairs)
-
-
-def report_agreement(ours: Command, theirs: Command, out: Path, peer: str) -> None:
+def report_agreement(out: Path, ours: str, theirs: str) -> None:
     """A peer is only a peer if it does the same work."""
-    kept = out.with_name(f"kept-{out.name}")
-    remove(kept)
-    measure(ours)
-    out.rename(kept)
-    measure(theirs)
-    print(f"Largest difference from {peer}: {largest_difference(kept, out):.1e}")
-    remove(kept)
-    remove(out)
+    print(
+        f"Largest difference between {ours} and {theirs}: {largest_difference(kept(out, ours), kept(out, theirs)):.1e}"
+    )
 
 
 def analogy(setup: Setup) -> None:
@@ -69,18 +52,69 @@ def analogy(setup: Setup) -> None:
         "cp": ["cp", "-r", str(target), str(out)],
     }
     compare("Analogy, 1.9 GB bf16 Llama", commands, out, runs=setup.runs)
-    report_agreement(ours, script, out, "the script")
+    report_agreement(out, "ws analogy", "torch load-add-save script")
 
 
-def teleport(setup: Setup) -> None:
-    source, target, (residual, *_) = inputs.grounding_dino(setup.work)
+def _teleports(setup: Setup, title: str, source: Path, target: Path, residual: Path) -> None:
     out = setup.work / "out.safetensors"
     ours: Command = [*WS, "teleport", "--src", source, "--tgt", target, "--residual", residual, "-o", out]
     projected, script = [*ours, "--align", "project"], setup.script("equation_9", source, target, residual, out)
     commands = {"ws teleport": ours, "ws teleport --align project": projected, "eq. 9 script": script}
-    compare("Teleport, 84 layers of 690 MB", {**commands, "cp": ["cp", target, out]}, out, runs=setup.runs)
-    report_agreement(projected, script, out, "the script")
+    compare(title, {**commands, "cp": ["cp", target, out]}, out, runs=setup.runs)
+    report_agreement(out, "ws teleport --align project", "eq. 9 script")
     print(f"The residual takes {residual.stat().st_size / 1e6:.3f} MB")
+
+
+def teleport(setup: Setup) -> None:
+    source, target, (residual, *_) = inputs.grounding_dino(setup.work)
+    _teleports(setup, "Teleport, 84 layers of 690 MB", source, target, residual)
+
+
+def large(setup: Setup) -> None:
+    source, target, tuned = inputs.family(setup.work / "7B-block", inputs.decoder(1, 4096, 14336), "float32")
+    residual = source.with_name("bands.safetensors")
+    if not residual.exists():
+        ws.extract(base=source, tuned=tuned, kind="svft", lossy=True, include="*_proj.*", out=residual)
+    _teleports(setup, "Teleport, the seven matrices of a 7B block", source, target, residual)
+
+
+def extract(setup: Setup) -> None:
+    source, tuned = inputs.llamas(setup.work, ["source", "tuned"])
+    out = setup.work / "out"
+    ours: Command = [*WS, "extract", "--base", source, "--tuned", tuned, "--rank", "32", "--emit", "peft", "-o", out]
+    commands = {"ws extract": ours, "mergekit": mergekit.extraction(setup.peers, source, tuned, 32, out)}
+    compare("Rank-32 LoRA extraction, 1.9 GB bf16 Llama", commands, out, runs=setup.runs)
+    old, new = (
+        {k: v for file in path.glob("*.safetensors") for k, v in load_file(file).items()} for path in (source, tuned)
+    )
+    adapters = [load_file(kept(out, name) / "adapter_model.safetensors") for name in commands]
+    shares = []
+    for key in (key for key in adapters[1] if key.endswith("lora_A.weight")):
+        name = key.removeprefix("base_model.model.").replace(".lora_A", "")
+        change = new[name].float() - old[name]
+        products = [each[key.replace("_A", "_B")].float() @ each[key].float() for each in adapters]
+        own, exact = (float((product * (2 * change - product)).sum(dtype=torch.float64)) for product in products)
+        shares.append(own / exact)
+    print(f"Of the energy that mergekit's exact SVD keeps, the worst of {len(shares)} layers keeps {min(shares):.2%}")
+
+
+def scaling(setup: Setup) -> None:
+    out = setup.work / "out"
+    sizes = {
+        f"{count} blocks": inputs.family(setup.work / f"{count}-blocks", inputs.decoder(count, 1024, 3584), "bfloat16")
+        for count in (10, 100)
+    }
+    lines = {
+        "Analogy": "analogy --src {0} --tgt {1} --tuned {2}",
+        "Teleport": "teleport --src {0} --tgt {1} --tuned {2}",
+        "Extraction": "extract --base {0} --tuned {2} --rank 32",
+        "TIES": "merge --method ties --density 0.5 --base {0} {1} {2}",
+    }
+    for title, line in lines.items():
+        commands: dict[str, Command] = {
+            size: [*WS, *(word.format(*paths) for word in line.split()), "-o", out] for size, paths in sizes.items()
+        }
+        compare(f"{title}, 0.27 GB and 2.7 GB", commands, out, runs=setup.runs)
 
 
 def ties(setup: Setup) -> None:
@@ -159,13 +193,13 @@ def inspect(setup: Setup) -> None:
 
 
 CASES: dict[str, Callable[[Setup], None]] = {
-    case.__name__: case for case in (analogy, teleport, ties, bank, live, inspect)
+    case.__name__: case for case in (analogy, teleport, large, ties, extract, scaling, bank, live, inspect)
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("work", type=Path, help="a folder for about 15 GB of inputs, which are built once")
+    parser.add_argument("work", type=Path, help="a folder for about 25 GB of inputs, which are built once")
     parser.add_argument("cases", nargs="*", default=list(CASES), help=f"any of: {', '.join(CASES)}")
     parser.add_argument("--peers", type=Path, required=True, help="a virtual environment with mergekit and torch")
     parser.add_argument("--runs", type=int, default=5)
@@ -173,6 +207,8 @@ def main() -> None:
     given.work.mkdir(parents=True, exist_ok=True)
     for case in given.cases:
         CASES[case](Setup(given.work.resolve(), given.peers.resolve(), given.runs))
+        for path in given.work.glob("out*"):
+            remove(path)
 
 
 if __name__ == "__main__":

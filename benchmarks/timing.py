@@ -1,5 +1,6 @@
-"""Times whole processes side by side, with their peak memory."""
+"""Times whole processes side by side, with their peak memory, and compares what they wrote."""
 
+import os
 import shutil
 import statistics
 import subprocess
@@ -8,6 +9,8 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
+
+from safetensors import safe_open
 
 Command = Sequence[str | Path]
 WS = (Path(sys.executable).with_name("ws"),)
@@ -39,10 +42,26 @@ def measure(command: Command) -> Cost:
     return Cost(seconds, peak / (1 << 20 if sys.platform == "darwin" else 1 << 10))
 
 
+def largest_difference(first: Path, second: Path) -> float:
+    """Between two checkpoints, however each is sharded."""
+    sides = []
+    for path in (first, second):
+        files = [safe_open(file, "pt") for file in ([path] if path.is_file() else path.glob("*.safetensors"))]
+        sides.append({name: file for file in files for name in file.keys()})  # noqa: SIM118
+    assert sides[0].keys() == sides[1].keys()
+    pairs = ((sides[0][name].get_tensor(name), sides[1][name].get_tensor(name)) for name in sides[0])
+    return max(float((one.double() - other).abs().max()) for one, other in pairs)
+
+
 def remove(path: Path) -> None:
     if path.is_dir():
         shutil.rmtree(path)
     path.unlink(missing_ok=True)
+
+
+def kept(out: Path, name: str) -> Path:
+    """Where `compare` leaves the last output of the command of this name."""
+    return out.with_name(f"out of {name}")
 
 
 def compare(title: str, commands: Mapping[str, Command], out: Path, *, runs: int) -> dict[str, Cost]:
@@ -51,17 +70,20 @@ def compare(title: str, commands: Mapping[str, Command], out: Path, *, runs: int
     A command that takes over 20 s runs once.
     """
     costs: dict[str, Cost] = {}
-    print(f"\n| {title} | Seconds (range) | Peak MiB | Time against ws |\n|---|---|---|---|")
+    print(f"\n| {title} | Seconds (range) | Peak MiB | Time against the first |\n|---|---|---|---|")
     for name, command in commands.items():
         samples: list[Cost] = []
         while len(samples) <= runs and not (samples and samples[0].seconds > _LONG):
             remove(out)
             samples.append(measure(command))
+        remove(kept(out, name))
+        if out.exists():
+            out.rename(kept(out, name))
+        os.sync()  # Or the next command would pay for writing this one's output to the disk.
         samples = samples[1:] or samples
         seconds = [sample.seconds for sample in samples]
         cost = costs[name] = Cost(statistics.median(seconds), max(sample.mebibytes for sample in samples))
         ratio = cost.seconds / next(iter(costs.values())).seconds
         spread = f"{min(seconds):.2f}–{max(seconds):.2f}"
         print(f"| {name} | {cost.seconds:.2f} ({spread}) | {cost.mebibytes:,.0f} | {ratio:.2f}× |", flush=True)
-    remove(out)
     return costs

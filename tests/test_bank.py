@@ -58,7 +58,7 @@ def test_building_several_is_merging_their_teleports(bank, method):
 def test_alignment_is_computed_once_for_all_residuals(bank, monkeypatch):
     bank.add("svft.safetensors", name="again")
     calls, decompose = [], transport.gauge_fixed_svd
-    monkeypatch.setattr(transport, "gauge_fixed_svd", lambda matrix: calls.append(1) or decompose(matrix))
+    monkeypatch.setattr(transport, "gauge_fixed_svd", lambda *a, **k: calls.append(1) or decompose(*a, **k))
     bank.build(["svft", "again"], target="tgt.safetensors", each=True, emit="residual")
     assert len(calls) == 4
     assert_same(ws.apply("tgt+again.safetensors", base=load("tgt.safetensors")).state_dict, teleported("svft"), 1e-6)

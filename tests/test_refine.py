@@ -183,6 +183,7 @@ def test_a_detector_learns_its_teachers_boxes(cli, kind):
         out="out.safetensors",
         threshold=0.05,
         lr=3e-3,
+        epochs=6,
         precision="fp32",
     )
     losses = [json.loads(line)["loss"] for line in Path("out.safetensors.metrics.jsonl").read_text().splitlines()]

@@ -364,7 +364,7 @@ def _unescaped(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) ->
 )
 @_setting("--max-new-tokens", int, "The longest completion. By default 64.")
 @_setting("--rank", int, "Of the trained residual. By default 16.")
-@_all(_CLASSES, _setting("--threshold", float, "The lowest score of a box that the student learns."), _SCHEDULE)
+@_all(_CLASSES, _setting("--threshold", float, "The lowest score of a box that the student learns."), _SIZE, _SCHEDULE)
 def refine(**given: Any) -> None:
     """Move a fine-tune to any base, related or not, with a few unlabelled samples.
 

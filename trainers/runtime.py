@@ -1,20 +1,25 @@
 """The device, precision and fellow processes of a run."""
 
 import os
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from accelerate import Accelerator
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trainers.config import Running
 from weightsurgery.engine.device import choose
+from weightsurgery.errors import SurgeryError
 
 
 class Runtime:
     def __init__(self, settings: Running) -> None:
         present = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
-        wanted = choose(present if settings.device == "auto" else settings.device, 0).torch_device or "cpu"
+        wanted = next(iter(choose(present if settings.device == "auto" else settings.device, 0).names), "cpu")
+        if "," in settings.device:
+            raise SurgeryError("A trainer's process uses one GPU. For several, start it with torchrun.")
+        wanted = "cuda" if wanted.startswith("cuda") and ":" not in settings.device else wanted  # The current one.
         self.accelerator = Accelerator(cpu=wanted == "cpu") if "WORLD_SIZE" in os.environ else None
         self.device: torch.device = self.accelerator.device if self.accelerator else torch.device(wanted)
         self.rank: int = self.accelerator.process_index if self.accelerator else 0
@@ -27,6 +32,11 @@ class Runtime:
 
     def autocast(self) -> AbstractContextManager[object]:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)
+
+    def attention(self, tokens: int) -> AbstractContextManager[object]:
+        """On a CPU, the fused kernel's backward pass is far slower than plain products for short sequences."""
+        plain = self.device.type == "cpu" and torch.is_grad_enabled() and tokens <= 256
+        return sdpa_kernel(SDPBackend.MATH) if plain else nullcontext()
 
     def frozen(self, model: torch.nn.Module) -> Any:
         """The model on the device, not to be trained. Autocast would round its matrices anew on every step."""

@@ -1,7 +1,7 @@
 """Writes trained tensors through weightsurgery's engine, so that everything else keeps its bytes and names."""
 
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,7 +11,6 @@ from trainers.loop import Trained
 from weightsurgery.checkpoint.documents import Document
 from weightsurgery.checkpoint.model import Checkpoint, Files
 from weightsurgery.checkpoint.names import match
-from weightsurgery.checkpoint.staging import Destination
 from weightsurgery.checkpoint.statedict import wrap
 from weightsurgery.checkpoint.tensor import Tensor
 from weightsurgery.errors import SurgeryError, some
@@ -33,12 +32,6 @@ class Training:
 
     def as_json(self) -> Document:
         return {"out": str(self.out), **vars(self.run), **self.details, "notes": self.notes}
-
-
-def file_destination(out: Path, inputs: Iterable[Path], *, force: bool) -> Destination:
-    place = Destination(out, force=force)
-    place.check(inputs)
-    return place
 
 
 def as_stored(tensors: Mapping[str, torch.Tensor], names: Mapping[str, str], base: Checkpoint) -> dict[str, Tensor]:

@@ -21,7 +21,7 @@ from weightsurgery.checkpoint.locate import CheckpointLike, PathLike
 from weightsurgery.checkpoint.model import Checkpoint, record
 from weightsurgery.checkpoint.selection import matches
 from weightsurgery.errors import SurgeryError, refuse_all
-from weightsurgery.methods.perform import destination
+from weightsurgery.methods.outputs import destination
 from weightsurgery.nn import SVFT
 from weightsurgery.nn.names import disk_names
 

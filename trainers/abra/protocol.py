@@ -5,6 +5,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from pydantic import Field
 
 import weightsurgery as ws
@@ -15,9 +16,14 @@ from trainers.detectors.open import DEFAULT_MODEL
 from trainers.evaluation.evaluate import evaluate
 from trainers.models import in_memory, open_checkpoint, result_of
 from trainers.recipes import DataSpec, Workspace, command_for, markdown, spread
+from trainers.refine.run import refine
+from trainers.refine.settings import RefineSettings
 from weightsurgery.checkpoint.documents import Document
 from weightsurgery.checkpoint.model import Checkpoint
+from weightsurgery.checkpoint.staging import Destination
 from weightsurgery.errors import SurgeryError
+
+_REFINE_IMAGES = 256
 
 
 class Domain(Config, frozen=True):
@@ -41,6 +47,8 @@ class Recipe(Config, frozen=True):
     class_expert: Document = Field(default_factory=dict)
     fda: Document = Field(default_factory=dict)
     """How the class expert's settings differ when it trains on, after teleporting."""
+    refine: Document | None = None
+    """Settings for a row made by `ws refine` from 256 of the target's images. Without them there is none."""
     shots: list[int] = Field(default_factory=list)
     """Few-shot rows, from the pretrained and from the teleported model."""
     full_fine_tuning: bool = False
@@ -54,10 +62,12 @@ class Experiment:
         work.claim(
             "recipe",
             recipe.model_dump(
-                mode="json", exclude_none=True, exclude={"seeds", "targets", "shots", "full_fine_tuning"}
+                mode="json", exclude_none=True, exclude={"seeds", "targets", "shots", "full_fine_tuning", "refine"}
             ),
         )
         work.claim(f"target-{target}", recipe.targets[target].model_dump(mode="json", exclude_none=True))
+        if recipe.refine is not None:
+            work.claim("refine", recipe.refine)
         self.recipe, self.work, self.seed = recipe, work, seed
         self.shared, self.own = f"seed-{seed}", f"seed-{seed}/{target}"
         self.pretrained = open_checkpoint(recipe.model)
@@ -91,6 +101,21 @@ class Experiment:
             method(self.source_expert(classes), source=self.domain_expert(of_target=False), target=target), target
         )
 
+    def refined(self, name: str) -> Checkpoint:
+        """The teacher is the source's domain expert with the class's residual."""
+        source, target = (self.domain_expert(of_target=own) for own in (False, True))
+        settings = {key: value for key, value in self.recipe.everywhere.items() if key in RefineSettings.model_fields}
+        settings |= {"seed": self.seed, **(self.recipe.refine or {})}
+        images = self.work.model(f"{self.own}/unlabelled", self._link_unlabelled)
+        make = partial(refine, self.source_expert([name]), source=source, target=target, samples=images, **settings)
+        return open_checkpoint(target, residual=self.work.model(f"{self.own}/refined-{name}.safetensors", make))
+
+    def _link_unlabelled(self, out: Path) -> None:
+        pictures = self.target_data.pictures
+        with Destination(out, is_folder=True).staged() as draft:
+            for index in np.random.default_rng(self.seed).permutation(len(pictures))[:_REFINE_IMAGES]:
+                (draft / f"{index}{pictures[index].path.suffix}").symlink_to(pictures[index].path.resolve())
+
     def trained_on(self, name: str, model: Callable[[], Any], classes: list[str], **settings: Any) -> Checkpoint:
         model = cache(model)
         return open_checkpoint(model(), residual=self.expert(name, model, classes, **settings))
@@ -113,6 +138,8 @@ class Experiment:
         yield "ParamΔ", partial(self.moved, ws.paramdelta, classes)
         yield "Teleport", teleported
         yield "Teleport, then FDA", partial(self.trained_on, f"{own}/fda", teleported, classes, **restyled)
+        if self.recipe.refine is not None:
+            yield "Refine", partial(self.refined, name)
         yield "One merged expert, teleported", partial(self.moved, ws.teleport, self.recipe.classes)
         on_target = partial(self.domain_expert, of_target=True)
         yield (

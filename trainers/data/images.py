@@ -1,5 +1,6 @@
 """Image files: finding them, checking them against their annotations, and decoding them."""
 
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -28,6 +29,13 @@ def unlabelled(places: Iterable[PathLike]) -> list[Picture]:
             raise SurgeryError(f"{place} holds no images ({', '.join(SUFFIXES)}).")
         paths += found
     return measured([Picture(path, index, 0, 0) for index, path in enumerate(paths, 1)])
+
+
+def relative_names(pictures: Sequence[Picture]) -> list[str]:
+    """Each picture's path from the folder that holds them all. Symlinks keep their own names."""
+    paths = [Path(os.path.abspath(picture.path)) for picture in pictures]  # noqa: PTH100
+    root = os.path.commonpath([path.parent for path in paths])
+    return [path.relative_to(root).as_posix() for path in paths]
 
 
 def measured(pictures: Sequence[Picture]) -> list[Picture]:

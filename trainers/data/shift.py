@@ -10,7 +10,7 @@ import numpy as np
 
 from trainers.data import restyle
 from trainers.data.dataset import Picture
-from trainers.data.images import decode
+from trainers.data.images import decode, relative_names
 from trainers.data.open import DataLike, open_dataset
 from weightsurgery.checkpoint import documents
 from weightsurgery.checkpoint.locate import PathLike
@@ -36,12 +36,11 @@ def shift(
     if not 0 < strength <= 2:
         raise SurgeryError(f"--strength must be above 0 and at most 2, not {strength}.")
     dataset = open_dataset(data, split)
-    paths = [Path(os.path.abspath(picture.path)) for picture in dataset.pictures]  # noqa: PTH100  Symlinks keep their names.
-    root = os.path.commonpath([path.parent for path in paths])
-    names = [path.relative_to(root).as_posix() for path in paths]
+    names = relative_names(dataset.pictures)
     annotations = dataset.path.name if dataset.path.suffix == ".json" else f"{split or 'annotations'}.json"
-    destination = Destination(Path(out), is_folder=True, force=force, holds_model=False)
-    destination.check([dataset.path, *paths])
+    destination = Destination(Path(out), is_folder=True, force=force, holds_model=False).check(
+        [dataset.path, *(picture.path for picture in dataset.pictures)]
+    )
 
     def write(picture: Picture, name: str, folder: Path) -> None:
         rng = np.random.default_rng([seed, zlib.crc32(os.fsencode(picture.path.name))])

@@ -11,7 +11,7 @@ from trainers.data.dataset import Picture
 from trainers.detectors.base import Detector, Features
 from trainers.runtime import Runtime
 from weightsurgery.checkpoint.staging import Destination
-from weightsurgery.engine.execute import machine_memory
+from weightsurgery.engine.machine import machine_memory
 
 
 class FeatureCache:

@@ -1,7 +1,6 @@
 """Draws what a detector finds."""
 
 import colorsys
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from trainers.data.dataset import phrases_for
-from trainers.data.images import decode, unlabelled
+from trainers.data.images import decode, relative_names, unlabelled
 from trainers.evaluation.evaluate import as_trained, open_predictor
 from trainers.evaluation.metrics import Found
 from trainers.evaluation.predictor import Inference
@@ -41,8 +40,9 @@ def detect(
     classes, settings = as_trained(expert, classes, Inference.resolve(**flags))
     pictures = unlabelled(images)
     checkpoint = open_checkpoint(model, over=over, residual=expert)
-    destination = Destination(Path(out), is_folder=True, force=force, holds_model=False)
-    destination.check([*checkpoint.paths, *(picture.path for picture in pictures)])
+    destination = Destination(Path(out), is_folder=True, force=force, holds_model=False).check(
+        [*checkpoint.paths, *(picture.path for picture in pictures)]
+    )
     predictor = open_predictor(checkpoint, settings)
     classes = classes or predictor.known()
     if not classes:
@@ -51,15 +51,14 @@ def detect(
     refuse_all(
         [f"{checkpoint.label} has no class {name!r}. Nearest: {nearest(name, predictor.known())}." for name in unknown]
     )
-    paths = [os.path.abspath(picture.path) for picture in pictures]  # noqa: PTH100  Symlinks keep their names.
-    root, results = os.path.commonpath([Path(path).parent for path in paths]), {}
+    results = {}
     with destination.staged() as draft:
-        for picture, path, found in zip(pictures, paths, predictor.predict(pictures), strict=True):
-            name, kept = Path(path).relative_to(root), Found(*(part[found.scores >= threshold] for part in found))
+        for picture, name, found in zip(pictures, relative_names(pictures), predictor.predict(pictures), strict=True):
+            kept = Found(*(part[found.scores >= threshold] for part in found))
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
             image = tinted(decode(picture), predictor.regions(picture)) if masks else decode(picture)
             drawn(image, kept, classes).save(draft / name, quality=92)
-            results[name.as_posix()] = [
+            results[name] = [
                 {"class": classes[label], "score": score, "box": box}
                 for box, score, label in zip(*(part.tolist() for part in kept), strict=True)
             ]

@@ -17,7 +17,7 @@ from weightsurgery.checkpoint.locate import CheckpointLike, PathLike
 from weightsurgery.checkpoint.model import Checkpoint
 from weightsurgery.methods.move import the_finetune
 from weightsurgery.methods.options import finite_scale, one_of
-from weightsurgery.methods.perform import destination
+from weightsurgery.methods.outputs import destination
 from weightsurgery.residual.load import ResidualLike
 
 STAY = "source"

@@ -1,6 +1,7 @@
 """Text and image classifiers: the student learns the teacher's probabilities, with a head of its own."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -52,7 +53,8 @@ class ClassifierLesson(Lesson):
             inputs = self._reader(list(map(decode, chosen)), return_tensors="pt")
         else:
             inputs = self._reader(chosen, padding=True, truncation=True, return_tensors="pt")
-        return model(**inputs.to(model.device)).logits.float()  # type: ignore[no-any-return]
+        with nullcontext() if self._of_images else self.runtime.attention(inputs["input_ids"].shape[1]):
+            return model(**inputs.to(model.device)).logits.float()  # type: ignore[no-any-return]
 
     def ask_teacher(self, teacher: Checkpoint) -> None:
         model = self._load(teacher, new_head=False)
@@ -82,7 +84,8 @@ class ClassifierLesson(Lesson):
 
     def _loss(self, found: Tensor, wanted: Tensor) -> Tensor:
         if self._exclusive:
-            return functional.kl_div(found.log_softmax(-1), wanted.softmax(-1), reduction="batchmean")
+            found, wanted = ((logits / self.settings.temperature).log_softmax(-1) for logits in (found, wanted))
+            return functional.kl_div(found, wanted, reduction="batchmean", log_target=True)
         return functional.mse_loss(found, wanted)
 
     def losses(self, indices: Sequence[int]) -> Mapping[str, Tensor]:

@@ -36,7 +36,9 @@ class DetectionLesson(Lesson):
     def __init__(self, samples: Path, settings: RefineSettings, runtime: Runtime, finetune: Residual) -> None:
         super().__init__(samples, settings, runtime)
         self.samples, self._folder = unlabelled([samples]), samples
-        running = Inference(device=settings.device, precision="bf16" if runtime.bf16 else "fp32")
+        running = Inference(
+            device=settings.device, precision="bf16" if runtime.bf16 else "fp32", image_size=settings.image_size
+        )
         self._classes, self._inference = as_trained(finetune, settings.classes, running)
 
     def ask_teacher(self, teacher: Checkpoint) -> None:

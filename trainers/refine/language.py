@@ -29,7 +29,8 @@ class Answer(NamedTuple):
     choices: Tensor
     """For each token, the likeliest candidates; (tokens, kept)."""
     odds: Tensor
-    """Their probabilities."""
+    """Their probabilities at `temperature`."""
+    temperature: float = 1.0
 
 
 class LanguageLesson(Lesson):
@@ -87,7 +88,8 @@ class LanguageLesson(Lesson):
         tokens: list[list[int]] = [[] for _ in prompts]
         for _ in range(self.settings.max_new_tokens):
             output = model(ids, attention_mask=mask, position_ids=positions, logits_to_keep=1, **{keyword: cache})
-            odds, choices = output.logits[:, -1].float().softmax(-1).topk(min(_KEPT, output.logits.shape[-1]))
+            logits = output.logits[:, -1].float() / self.settings.temperature
+            odds, choices = logits.softmax(-1).topk(min(_KEPT, logits.shape[-1]))
             for index, own, chances in zip(active, choices.cpu(), odds.cpu(), strict=True):
                 steps[index].append((own, chances))
                 tokens[index].append(int(own[0]))
@@ -99,8 +101,10 @@ class LanguageLesson(Lesson):
                 cache.batch_select_indices(going)
             active, ids, positions = [active[row] for row in rows], choices[going, :1], positions[going, -1:] + 1
             mask = torch.nn.functional.pad(mask[going], (0, 1), value=1)
+        stacked = [[torch.stack(part) for part in zip(*kept, strict=True)] for kept in steps]
         return [
-            Answer(own, *map(torch.stack, zip(*kept, strict=True))) for own, kept in zip(tokens, steps, strict=True)
+            Answer(own, choices, odds, self.settings.temperature)
+            for own, (choices, odds) in zip(tokens, stacked, strict=True)
         ]
 
     def enrol(self, student: Checkpoint) -> None:
@@ -114,9 +118,8 @@ class LanguageLesson(Lesson):
         for index, answer in self._answers.items():
             ended = answer.tokens[-1] in self._ends
             if same and max(answer.tokens) < rows and not (ended and ends and answer.tokens[-1] not in ends):
-                self._answers[index] = Answer(
-                    answer.tokens, answer.choices.clamp(max=rows - 1), answer.odds * (answer.choices < rows)
-                )
+                known = answer.choices < rows
+                self._answers[index] = answer._replace(choices=answer.choices * known, odds=answer.odds * known)
                 continue
             # Decoding the completion alone would lose its leading space with some tokenizers.
             prompt, written = teachers_prompts[index], answer.tokens[: len(answer.tokens) - ended]
@@ -137,17 +140,16 @@ class LanguageLesson(Lesson):
         counts = [len(answer.tokens) for answer in answers]
         positions = (mask.cumsum(1) - 1).clamp(min=0)
         # Only the completions' places go through the output head, which is a third of a small model.
-        logits = self.model(
-            ids, attention_mask=mask, position_ids=positions, use_cache=False, logits_to_keep=max(counts)
-        ).logits
-        logs = (
-            logits[torch.arange(max(counts), 0, -1, device=device) <= torch.tensor(counts, device=device)[:, None]]
-            .float()
-            .log_softmax(-1)
-        )
+        with self.runtime.attention(ids.shape[1]):
+            output = self.model(
+                ids, attention_mask=mask, position_ids=positions, use_cache=False, logits_to_keep=max(counts)
+            )
+        answered = torch.arange(max(counts), 0, -1, device=device) <= torch.tensor(counts, device=device)[:, None]
+        temperatures = torch.tensor([[a.temperature] for a in answers for _ in a.tokens], device=device).view(-1, 1)
+        logs = (output.logits[answered] / temperatures).log_softmax(-1)
         choices = pad_sequence([row for answer in answers for row in answer.choices], batch_first=True).to(device)
         odds = pad_sequence([row for answer in answers for row in answer.odds], batch_first=True).to(device)
-        loss = (torch.xlogy(odds, odds) - odds * logs.gather(1, choices)).sum() / max(1, len(logs))
+        loss = _divergence(odds, logs.gather(1, choices)) / max(1, len(logs))
         return loss, list((logs.argmax(-1) == choices[:, 0]).split(counts))
 
     def losses(self, indices: Sequence[int]) -> Mapping[str, Tensor]:
@@ -159,6 +161,12 @@ class LanguageLesson(Lesson):
         # Long completions are never repeated whole, so each stretch of 16 tokens counts as one.
         agreed = [bool(stretch.all()) for tokens in written for stretch in tokens.split(16)]
         return sum(agreed) / len(agreed), sum(float(loss) * len(own) for loss, own in results) / len(written)
+
+
+def _divergence(odds: Tensor, logs: Tensor) -> Tensor:
+    """Σ KL(teacher ‖ student) over the teacher's candidates and one class for all other tokens; (n, kept) each."""
+    rest, own_rest = ((1 - each.sum(1)).clamp(min=1e-6) for each in (odds, logs.exp() * (odds > 0)))
+    return (torch.xlogy(odds, odds) - odds * logs).sum() + (rest * (rest / own_rest).log()).sum()
 
 
 def _encoded(sample: Sample, tokenizer: Any, label: str) -> list[int]:

@@ -34,7 +34,7 @@ from weightsurgery.checkpoint.views import Sum
 from weightsurgery.errors import SurgeryError
 from weightsurgery.methods.move import the_finetune
 from weightsurgery.methods.options import Emit, one_of
-from weightsurgery.methods.perform import destination
+from weightsurgery.methods.outputs import destination
 from weightsurgery.nn.names import disk_names
 from weightsurgery.residual.load import ResidualLike
 from weightsurgery.residual.model import Residual
@@ -80,6 +80,7 @@ def refine(
             f"{samples} has {len(lesson.samples)} different samples. It takes {_FEWEST_SAMPLES}, and hundreds "
             "work far better."
         )
+    settings = settings.sized_for(len(lesson.samples))
     listing = repr([sample.path.name if hasattr(sample, "path") else sample for sample in lesson.samples])
     inputs = {"source": old.identity, "target": new.identity, "finetune": finetune.origin.identity}
     inputs["samples"] = {

@@ -21,10 +21,11 @@ from trainers.samo.augment import strong
 from trainers.samo.files import as_input, load_network, mirrored, save_network
 from trainers.samo.gate import dice_loss, gate_targets
 from trainers.samo.network import Boxes, Network, grid_of
-from trainers.saving import Training, file_destination
+from trainers.saving import Training
 from weightsurgery.checkpoint.locate import CheckpointLike, PathLike
 from weightsurgery.checkpoint.model import Checkpoint, record
 from weightsurgery.checkpoint.samo import Interval, Units, architecture_of
+from weightsurgery.checkpoint.staging import Destination
 from weightsurgery.errors import SurgeryError
 from weightsurgery.methods.experts import expanded
 from weightsurgery.residual.load import open_model
@@ -180,7 +181,7 @@ def train_samo(
 ) -> Training:
     """Adapt a base detector without labels or source data, and save the teacher. `flags` are `SamoSettings`."""
     settings, base = SamoSettings.resolve(config, **flags), open_model(model, "model")
-    classes, destination = architecture_of(base).classes, file_destination(Path(out), base.paths, force=force)
+    classes, destination = architecture_of(base).classes, Destination(Path(out), force=force).check(base.paths)
     places = images if isinstance(images, Sequence) and not isinstance(images, str) else [images]
     pictures, runtime = unlabelled(places), Runtime(settings)
     inputs = {"model": base.identity, "images": Dataset(Path("images"), {}, pictures).identity}

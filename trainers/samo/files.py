@@ -11,13 +11,11 @@ from PIL import Image
 from trainers.data.images import fitted
 from trainers.models import state_dict
 from trainers.samo.network import LONGEST, Network, classifier
-from weightsurgery.checkpoint import documents
 from weightsurgery.checkpoint.documents import Document
-from weightsurgery.checkpoint.model import RECORD_KEY, Checkpoint
-from weightsurgery.checkpoint.samo import architecture_of
+from weightsurgery.checkpoint.model import Checkpoint
+from weightsurgery.checkpoint.samo import architecture_of, write_detector
 from weightsurgery.checkpoint.staging import Destination
 from weightsurgery.checkpoint.statedict import wrap_all
-from weightsurgery.checkpoint.writer import write_file
 from weightsurgery.errors import SurgeryError
 
 IMAGENET = {"resnet18": "timm/resnet18.a1_in1k", "resnet50": "timm/resnet50.a1_in1k", "vgg16": "timm/vgg16.tv_in1k"}
@@ -61,11 +59,9 @@ def placed(network: Network, device: torch.device) -> Network:
 
 
 def save_network(network: Network, made: Document, destination: Destination) -> None:
-    tensors = wrap_all(dict(sorted(network.state_dict().items())), "the trained detector")[0]
+    tensors = wrap_all(network.state_dict(), "the trained detector")[0]
     with replace(destination, precious=True).staged() as draft:
-        write_file(
-            draft, tensors, {"format": "pt", **network.architecture.metadata(), RECORD_KEY: documents.compact(made)}
-        )
+        write_detector(draft, tensors, network.architecture, made)
 
 
 def as_input(image: Image.Image, size: int) -> torch.Tensor:

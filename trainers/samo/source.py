@@ -16,10 +16,11 @@ from trainers.loop import FREE_SETTINGS, Run, Task
 from trainers.runtime import Runtime
 from trainers.samo.files import IMAGENET, as_input, imagenet_network, mirrored, placed, save_network
 from trainers.samo.network import Boxes, Network
-from trainers.saving import Training, file_destination
+from trainers.saving import Training
 from weightsurgery.checkpoint.locate import PathLike, open_weights
 from weightsurgery.checkpoint.model import record
 from weightsurgery.checkpoint.samo import Architecture
+from weightsurgery.checkpoint.staging import Destination
 from weightsurgery.errors import SurgeryError
 
 Examples = list[tuple[torch.Tensor, Boxes]]
@@ -93,7 +94,7 @@ def train_source(
         if settings.weights == "none"
         else open_weights(settings.weights or IMAGENET[settings.backbone], "backbone")
     )
-    destination = file_destination(Path(out), [dataset.path, *(weights.paths if weights else ())], force=force)
+    destination = Destination(Path(out), force=force).check([dataset.path, *(weights.paths if weights else ())])
     architecture = Architecture(
         settings.backbone,
         tuple(names),

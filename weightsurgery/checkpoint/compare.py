@@ -70,8 +70,8 @@ def exact_digest(tensor: Tensor) -> str:
     """Identifies a tensor by all of its values, whatever dtype holds them."""
     digest = hashlib.sha256()
     with np.errstate(over="ignore"):
-        for span in spans(0, tensor.size):
-            digest.update((tensor.values(*span).astype(np.float32, copy=False) + np.float32(0)).data)
+        for block in tensor.blocks():
+            digest.update((block.astype(np.float32, copy=False) + np.float32(0)).data)
     return digest.hexdigest()[:16]
 
 

@@ -1,10 +1,15 @@
 """The SAMO checkpoint, format version 1: a safetensors file that describes its own detector. See docs/formats.md."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 
 from weightsurgery.checkpoint import documents
-from weightsurgery.checkpoint.model import Checkpoint
+from weightsurgery.checkpoint.documents import Document
+from weightsurgery.checkpoint.model import RECORD_KEY, Checkpoint
+from weightsurgery.checkpoint.tensor import Tensor
+from weightsurgery.checkpoint.writer import write_file
 from weightsurgery.errors import SurgeryError
 
 FORMAT, KEY = 1, "samo"
@@ -121,3 +126,8 @@ def gate_layers(channels: int, experts: int) -> dict[str, tuple[int, int, int]]:
         for step in "ab"
     }
     return layers | {"classifier": (experts, 32, 1)}
+
+
+def write_detector(path: Path, tensors: Mapping[str, Tensor], architecture: Architecture, made: Document) -> None:
+    metadata = {"format": "pt", **architecture.metadata(), RECORD_KEY: documents.compact(made)}
+    write_file(path, dict(sorted(tensors.items())), metadata)

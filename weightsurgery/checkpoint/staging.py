@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from weightsurgery.checkpoint import folder
 from weightsurgery.errors import SurgeryError
@@ -29,14 +30,14 @@ class Destination:
     stale: str = ""
     """And those whose names fit this regular expression."""
 
-    def check(self, inputs: Iterable[Path] = ()) -> None:
+    def check(self, inputs: Iterable[Path] = ()) -> Self:
         """Refuse to replace an input, anything without `force`, and a folder that is not a model."""
         path = self.path
         if not path.exists():
             blocker = next(parent for parent in path.absolute().parents if parent.exists())
             if not blocker.is_dir():
                 raise SurgeryError(f"{path} cannot be written, because {blocker} is a file. Choose another -o.")
-            return
+            return self
         for used in inputs:
             if path.samefile(used) or any(path.resolve() in form.parents for form in (used.resolve(), used.absolute())):
                 raise SurgeryError(
@@ -48,13 +49,14 @@ class Destination:
         if self.is_folder and Path.cwd().is_relative_to(path.resolve()):
             raise SurgeryError(f"{path} is or holds the working folder, which cannot be replaced. Choose another -o.")
         if self.is_folder and not any(path.iterdir()):
-            return
+            return self
         if not self.force:
             raise SurgeryError(f"{path} already exists. Pass --force to replace it, or choose another -o.")
         if self.is_folder and self.holds_model and not any(folder.is_weights(entry.name) for entry in path.iterdir()):
             raise SurgeryError(
                 f"{path} is a folder that holds no model, so --force leaves it alone. Choose another -o."
             )
+        return self
 
     @contextlib.contextmanager
     def staged(self) -> Iterator[Path]:

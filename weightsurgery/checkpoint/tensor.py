@@ -31,6 +31,10 @@ def is_matrix(shape: Shape) -> bool:
     return len(shape) > 1 and shape[0] > 1 and math.prod(shape[1:]) > 1
 
 
+def matrix_shape(shape: Shape) -> tuple[int, int]:
+    return shape[0], math.prod(shape[1:])
+
+
 class Shaped(Protocol):
     @property
     def label(self) -> str: ...
@@ -55,6 +59,10 @@ class Tensor(ABC):
         """The tensors that this one is computed from."""
         return ()
 
+    def __reduce__(self) -> tuple[type["MemoryTensor"], tuple[str, Values, str]]:
+        """Another process gets the values, since an open file cannot travel."""
+        return MemoryTensor, (self.label, self.raw(0, self.size).reshape(self.shape), self.dtype)
+
     @abstractmethod
     def values(self, start: int, stop: int) -> Values:
         """Flat elements [start, stop) in the working dtype, in an array that the caller may overwrite."""
@@ -63,19 +71,34 @@ class Tensor(ABC):
         """Flat elements [start, stop) in storage form, for reading only."""
         return precision.convert(self.values(start, stop), self.dtype)
 
+    def blocks(self) -> Iterator[Values]:
+        """All values, a block at a time."""
+        return (self.values(start, stop) for start, stop in spans(0, self.size))
+
     def shared(self) -> Values:
         """All values, flat, for reading only: that saves a copy of a tensor in memory."""
-        return self.values(0, self.size)
+        return self._gathered(0, self.size)
+
+    def _gathered(self, start: int, stop: int) -> Values:
+        """Like `values`, for long ranges: what a view needs in between then stays the size of a block."""
+        if stop - start <= 4 * BLOCK:
+            return self.values(start, stop)
+        values = np.empty(stop - start, precision.STORAGE[precision.working(self.dtype)])
+        for low, high in spans(start, stop):
+            values[low - start : high - start] = self.values(low, high)
+        return values
 
     def restore(self, result: Values, start: int, stop: int) -> None:  # noqa: B027
         """For an update just added to its own source: put the tuned values where rounding missed them."""
 
-    def matrix(self) -> Values:
-        """All values as (first axis, rest), refusing NaN and Inf."""
-        values = self.values(0, self.size)
+    def matrix(self, rows: slice = slice(None)) -> Values:
+        """The values as (first axis, rest), or a range of those rows, refusing NaN and Inf."""
+        count, width = matrix_shape(self.shape)
+        first, last, _ = rows.indices(count)
+        values = self._gathered(first * width, last * width)
         if not precision.fits(values, precision.working(self.dtype)):
             raise not_finite(self)
-        return values.reshape(self.shape[0], -1)
+        return values.reshape(last - first, width)
 
 
 def not_finite(*tensors: Tensor, dtype: str = "F32") -> SurgeryError:
@@ -84,7 +107,7 @@ def not_finite(*tensors: Tensor, dtype: str = "F32") -> SurgeryError:
     while pending:
         tensor = pending.pop(0)
         pending += tensor.parts
-        if not tensor.parts and not all(np.isfinite(tensor.values(*span)).all() for span in spans(0, tensor.size)):
+        if not tensor.parts and not all(np.isfinite(block).all() for block in tensor.blocks()):
             return SurgeryError(f"{tensor.label} holds NaN or Inf. Repair it, or leave it out with --exclude.")
     return SurgeryError(
         f"The result for {tensors[0].label} overflows {precision.LONG_NAME[dtype]}. "

@@ -71,13 +71,22 @@ class FileWriter(Writer):
 
     The header goes in last. `spare` bytes are kept in it for appended slots and for metadata that grows; the
     format allows trailing spaces. Names are stored without `prefix`.
+
+    A `guest` fills slots of a file that another process has opened, and leaves the header to that one.
     """
 
     def __init__(
-        self, path: Path, slots: Mapping[str, Slot], metadata: Mapping[str, str], spare: int = 0, prefix: str = ""
+        self,
+        path: Path,
+        slots: Mapping[str, Slot],
+        metadata: Mapping[str, str],
+        spare: int = 0,
+        prefix: str = "",
+        *,
+        guest: bool = False,
     ) -> None:
         super().__init__({}, metadata)
-        self._path, self._prefix, self._end = path, prefix, 0
+        self._path, self._prefix, self._end, self._guest = path, prefix, 0, guest
         self._offsets: dict[str, int] = {}
         # Wide dtypes first, so that every tensor is aligned without gaps.
         for name, slot in sorted(slots.items(), key=lambda item: -STORAGE[item[1].dtype].itemsize):
@@ -98,13 +107,18 @@ class FileWriter(Writer):
         return documents.compact({"__metadata__": dict(sorted(self.metadata.items())), **entries}).encode()
 
     def __enter__(self) -> "FileWriter":
-        self._path.parent.mkdir(exist_ok=True)
-        self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+        # Write-only and at its full length from the start: otherwise an NFS client may write a whole page back, over
+        # the part of it that another machine has filled.
+        if not self._guest:
+            self._path.parent.mkdir(exist_ok=True)
+            with self._path.open("xb") as file:
+                file.truncate(8 + self._room + self._end)
+        self._descriptor = os.open(self._path, os.O_WRONLY)
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         try:
-            if failure is None:
+            if failure is None and not self._guest:
                 header = self._header()
                 assert len(header) <= self._room, "too little spare room was kept in the header"
                 if 100 * (self._room - len(header) - 8) > self._end:
@@ -115,10 +129,10 @@ class FileWriter(Writer):
 
     def _close_up(self, room: int) -> None:
         """Move the data forward, where the unused room would be a noticeable part of the file."""
-        for start, stop in spans(0, self._end):
-            self._write_at(
-                8 + room + start, memoryview(os.pread(self._descriptor, stop - start, 8 + self._room + start))
-            )
+        with self._path.open("rb") as file:
+            for start, stop in spans(0, self._end):
+                data = os.pread(file.fileno(), stop - start, 8 + self._room + start)
+                self._write_at(8 + room + start, memoryview(data))
         self._room = room
         os.ftruncate(self._descriptor, 8 + room + self._end)
 

@@ -1,6 +1,7 @@
 """The options and the printing that commands share."""
 
 import json
+import os
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -26,6 +27,15 @@ def flag(*names: str, help: str) -> Callable[[Command], Command]:
 
 def _globs(name: str, help: str) -> Callable[[Command], Command]:
     return click.option(name, multiple=True, metavar="GLOB", help=help)
+
+
+def _started_by_torchrun() -> bool:
+    """torchrun gives each rank a session of its own.
+
+    A command that a rank's script runs only inherits the variables.
+    """
+    several = "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
+    return several and os.getsid(0) == os.getpid()
 
 
 _OPTIONS: dict[str, Callable[[Any], Any]] = {
@@ -68,9 +78,17 @@ _OPTIONS: dict[str, Callable[[Any], Any]] = {
     "over": click.option("--over", metavar="CKPT", help="Fill in partial checkpoints from this one."),
     "allow_unrelated": flag("--allow-unrelated", help="Go on although the models were trained separately."),
     "device": click.option(
-        "--device", default="auto", show_default=True, help="For linear algebra: cpu, cuda[:N] or mps."
+        "--device",
+        default="auto",
+        show_default=True,
+        help="For linear algebra: cpu, cuda (every GPU), cuda:N[,M...] or mps.",
     ),
     "workers": click.option("--workers", type=int, metavar="N", help="Threads. By default one per core, up to 16."),
+    "distributed": click.option(
+        "--distributed/--no-distributed",
+        default=_started_by_torchrun,
+        help="Share the work among a launcher's ranks. By default, when torchrun started this process.",
+    ),
     "json": flag("--json", "as_json", help="Print the result as JSON."),
     "quiet": flag("-q", "--quiet", help="No summary, notes or progress bar."),
 }
@@ -78,7 +96,7 @@ WRITING = "out force dry_run"
 COMPRESSING = "rank energy lossy"
 MATCHING = "include exclude copy rename over"
 RUNNING = "device workers json quiet"
-SURGERY = f"{WRITING} emit name dtype {COMPRESSING} {MATCHING} allow_unrelated {RUNNING}"
+SURGERY = f"{WRITING} emit name dtype {COMPRESSING} {MATCHING} allow_unrelated distributed {RUNNING}"
 
 
 def options(names: str) -> Callable[[Command], Command]:
@@ -123,7 +141,9 @@ def run(
     operation: "Callable[..., Summary | Sequence[Summary]]", *arguments: Any, as_json: bool, quiet: bool, **given: Any
 ) -> None:
     """Make the API call that a command stands for, and print its summary."""
-    report(operation(*arguments, progress=shows_progress(quiet), **given), as_json=as_json, quiet=quiet)
+    result = operation(*arguments, progress=shows_progress(quiet), **given)
+    if not given.get("distributed") or os.environ.get("RANK", "0") == "0":
+        report(result, as_json=as_json, quiet=quiet)
 
 
 def report(result: "Summary | Sequence[Summary]", *, as_json: bool, quiet: bool) -> None:

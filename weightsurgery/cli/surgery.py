@@ -53,7 +53,7 @@ def paramdelta(**given: Any) -> None:
 @click.option(
     "--emit", type=click.Choice(["residual", "peft"]), default="residual", show_default=True, help="What to write."
 )
-@options(f"{COMPRESSING} {WRITING} name {MATCHING} {RUNNING}")
+@options(f"{COMPRESSING} {WRITING} name {MATCHING} distributed {RUNNING}")
 def extract(**given: Any) -> None:
     """Store what a fine-tune changed as a residual or adapter.
 
@@ -66,7 +66,7 @@ def extract(**given: Any) -> None:
 @click.command()
 @options("base")
 @click.option("--residual", required=True, metavar="R", help="A residual file, PEFT adapter or ABRA class expert.")
-@options(f"scale {WRITING} emit name dtype {COMPRESSING} {MATCHING} {RUNNING}")
+@options(f"scale {WRITING} emit name dtype {COMPRESSING} {MATCHING} distributed {RUNNING}")
 def apply(**given: Any) -> None:
     """Add a residual or adapter to the model that it was made for.
 

@@ -23,8 +23,10 @@ from weightsurgery.diagnostics import measure
 from weightsurgery.diagnostics.report import Effect, LayerReport, Overlap, Report
 from weightsurgery.diagnostics.residuals import describe_residual
 from weightsurgery.engine import execute
-from weightsurgery.engine.device import Device, algebra_cost, choose
+from weightsurgery.engine.cost import factoring, total
+from weightsurgery.engine.device import Device, choose
 from weightsurgery.errors import SurgeryError
+from weightsurgery.linalg.arrays import Put
 from weightsurgery.residual.load import ResidualLike, as_residual, load_finetune, open_model
 from weightsurgery.residual.transfer import Site, line_up
 
@@ -72,16 +74,14 @@ def inspect(
             ).sites.items():
                 sites.setdefault(home, {})[name] = site
                 pairs.setdefault(home, (site.source, site.target))
-        put = choose(device, algebra_cost(old for old, _ in pairs.values())).put
+        costs = {name: factoring(old, 1 + 3 * len(sites.get(name, ()))) for name, (old, _) in pairs.items()}
+        chosen = choose(device, total(costs.values()).operations)
         steps = [
-            execute.Step(
-                partial(_layer, name, old, new, sites.get(name, {}), top, put),
-                old.nbytes,
-                old.size * (100 if name in sites else 24),
-            )
+            chosen.step(partial(_layer, name, old, new, sites.get(name, {}), top), old.nbytes, costs[name])
             for name, (old, new) in pairs.items()
         ]
-        measured = execute.gather(steps, workers=workers, progress=progress)
+        with chosen.ready():
+            measured = execute.gather(steps, workers=workers, progress=progress)
         layers = [layer for layer, _ in measured]
         totals = tuple(_overall(name, layers) for name in names)
         report = Report(
@@ -136,7 +136,7 @@ def _pairs(
 
 
 def _layer(
-    name: str, source: Tensor, target: Tensor | None, sites: Mapping[str, Site], top: int, put: measure.Put
+    name: str, source: Tensor, target: Tensor | None, sites: Mapping[str, Site], top: int, put: Put
 ) -> tuple[LayerReport, measure.Products]:
     layer = measure.single(name, source, put) if target is None else measure.pair(name, source, target, top, put)
     if not sites or layer.status == "nan":
@@ -157,8 +157,8 @@ def _overall(name: str, layers: Sequence[LayerReport]) -> Effect:
         known = [
             (getattr(each, figure) ** power, each.norm**2) for each in effects if getattr(each, figure) is not None
         ]
-        total = sum(weight for _, weight in known)
-        return (sum(value * weight for value, weight in known) / total) ** (1 / power) if total else None
+        whole = sum(weight for _, weight in known)
+        return (sum(value * weight for value, weight in known) / whole) ** (1 / power) if whole else None
 
     norm = math.hypot(*(effect.norm for effect in effects))
     shares = mean("inside_target", 1), mean("band_after_teleport", 1)

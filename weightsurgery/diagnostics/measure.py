@@ -1,7 +1,7 @@
 """The figures for one tensor, one pair of tensors, and the residuals' updates to them."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import combinations
 
@@ -9,17 +9,18 @@ import numpy as np
 
 from weightsurgery.checkpoint.compare import same_values
 from weightsurgery.checkpoint.precision import Values
-from weightsurgery.checkpoint.tensor import Tensor, is_matrix, spans
+from weightsurgery.checkpoint.tensor import Tensor, is_matrix
+from weightsurgery.checkpoint.views import Difference
 from weightsurgery.diagnostics.report import Effect, LayerReport, Spectrum, Status
 from weightsurgery.linalg import bands
-from weightsurgery.linalg.arrays import Array, energy, like, to_numpy
+from weightsurgery.linalg.arrays import Put, energy, to_numpy
 from weightsurgery.linalg.subspaces import Leading, leading, principal_cosines
 from weightsurgery.linalg.svd import RANK_TOLERANCE
+from weightsurgery.residual.matrices import energy_of, upright
 from weightsurgery.residual.transfer import Site
 from weightsurgery.residual.transport import Layer
 from weightsurgery.residual.updates import Band
 
-Put = Callable[[Values], Array]
 Products = dict[tuple[str, str], Values]
 """For each pair of residuals, over one tensor: 1, a·b and |a|·|b|."""
 
@@ -28,21 +29,21 @@ NEAR = 1e-5
 _IMAGE = 64
 
 
-def status_of(values: Values) -> Status:
-    low, high = (float(values.min()), float(values.max())) if values.size else (0, 1)
+def status_of(tensor: Tensor) -> Status:
+    ranges = np.array([(block.min(), block.max()) for block in tensor.blocks()] or [(0, 1)])
+    low, high = float(ranges.min()), float(ranges.max())
     if not math.isfinite(low) or not math.isfinite(high):
         return "nan"
-    return "zero" if low == high == 0 else "constant" if low == high and values.size > 1 else "ok"
+    return "zero" if low == high == 0 else "constant" if low == high and tensor.size > 1 else "ok"
 
 
 def _describe(tensor: Tensor, top: int, put: Put) -> tuple[Spectrum, Leading | None]:
-    values = tensor.shared()
-    status = status_of(values)
+    status = status_of(tensor)
     if status == "nan":
         return Spectrum(status), None
     if status == "zero" or not is_matrix(tensor.shape):
-        return Spectrum(status, math.sqrt(energy(values))), None
-    found = leading(put(values.reshape(tensor.shape[0], -1)), top)
+        return Spectrum(status, math.sqrt(energy_of(tensor))), None
+    found = leading(upright(tensor, put), top)
     s = to_numpy(found.s)
     present = s[s > RANK_TOLERANCE * s[0]]
     shares, close = present / present.sum(), -np.diff(present) < NEAR * s[0]
@@ -72,7 +73,7 @@ def pair(name: str, source: Tensor, target: Tensor, top: int, put: Put) -> Layer
     report = LayerReport(name, source.shape, max(before.status, after.status, key=order.index), before, after)
     if before.norm is None or after.norm is None:
         return report
-    moved = 0.0 if same else sum(energy(target.values(*span) - source.values(*span)) for span in spans(0, source.size))
+    moved = 0.0 if same else energy_of(Difference(target, source))
     report = replace(report, drift=math.sqrt(moved) / before.norm if before.norm else None if moved else 0.0)
     if before.norm and after.norm:
         cosine = (before.norm**2 + after.norm**2 - moved) / (2 * before.norm * after.norm)
@@ -99,25 +100,22 @@ def effects(sites: Mapping[str, Site], put: Put) -> tuple[tuple[Effect, ...], Pr
     """For the residuals, by name, that update one tensor."""
     first = next(iter(sites.values()))
     layer = Layer(first.source, first.target, put)
-    plain = {name: layer.move(site.update, "addition").update.shared() for name, site in sites.items()}
-    products = {
-        (a, b): np.array([1.0, plain[a] @ plain[b], np.abs(plain[a]) @ np.abs(plain[b])])
-        for a, b in combinations(plain, 2)
-    }
+    plain = {name: layer.move(site.update, "addition").update for name, site in sites.items()}
+    products = {pair: np.array([1.0, 0, 0]) for pair in combinations(plain, 2)}
+    for blocks in zip(*(update.blocks() for update in plain.values()), strict=True) if products else ():
+        for total, (a, b) in zip(products.values(), combinations(blocks, 2), strict=True):
+            total[1:] += a @ b, np.abs(a) @ np.abs(b)
     return tuple(_effect(name, site, layer, plain[name]) for name, site in sites.items()), products
 
 
-def _effect(name: str, site: Site, layer: Layer, plain: Values) -> Effect:
-    total = energy(plain)
+def _effect(name: str, site: Site, layer: Layer, plain: Tensor) -> Effect:
+    total = energy_of(plain)
     if not (is_matrix(site.source.shape) and 0 < total < math.inf):
         return Effect(name, math.sqrt(total), None, None, 0.0, 0.0)
-    teleported, reused = layer.move(site.update, "procrustes"), layer.move(site.update, "spectral")
-    basis = layer.target_basis
+    reused, basis = layer.move(site.update, "spectral").departure, layer.target_basis
+    teleported = layer.move(site.update, "procrustes")
     present = basis.s > RANK_TOLERANCE * basis.s[0]
-    before, after = (
-        basis.u.T @ like(values.reshape(site.source.shape[0], -1), basis.u) @ basis.vt.T
-        for values in (plain, teleported.update.shared())
-    )
+    before, after = (basis.coefficients(upright(update, layer.put)) for update in (plain, teleported.update))
     banded = bands.from_matrix(after, site.update.off_diag if isinstance(site.update, Band) else 2)
     return Effect(
         name,
@@ -125,5 +123,5 @@ def _effect(name: str, site: Site, layer: Layer, plain: Values) -> Effect:
         inside_target=min(1.0, energy(before[present][:, present]) / total),
         band_after_teleport=min(1.0, energy(banded) / (total - teleported.shrinkage)) if basis.distinct else None,
         teleport_vs_addition=math.sqrt(teleported.departure / total),
-        paramdelta_vs_addition=math.sqrt(reused.departure / total),
+        paramdelta_vs_addition=math.sqrt(reused / total),
     )

@@ -3,10 +3,10 @@
 import math
 
 from weightsurgery.checkpoint.selection import Selection
-from weightsurgery.checkpoint.tensor import spans
 from weightsurgery.diagnostics.report import Report, UpdateReport
 from weightsurgery.linalg.arrays import energy, product_energy
 from weightsurgery.residual import peft
+from weightsurgery.residual.matrices import energy_of
 from weightsurgery.residual.model import Residual
 from weightsurgery.residual.updates import Band, LowRank, Update, kind_of
 
@@ -43,7 +43,7 @@ def _describe(name: str, update: Update, kind: str) -> UpdateReport:
         values, rank = update.left.size + update.right.size, update.rank
         total = product_energy(*(part.shared().reshape(part.shape) for part in update.parts))
     else:
-        values, rank, total = update.size, None, sum(energy(update.values(*span)) for span in spans(0, update.size))
+        values, rank, total = update.size, None, energy_of(update)
     if not math.isfinite(total):
         return UpdateReport(name, update.shape, kind, values, None, rank, "nan")
     return UpdateReport(name, update.shape, kind, values, math.sqrt(total), rank, "ok" if total else "zero")

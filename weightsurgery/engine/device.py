@@ -1,63 +1,150 @@
 """Where the linear algebra runs."""
 
+import contextlib
 import importlib.util
+import math
 import re
 import shutil
-from collections.abc import Iterable
-from dataclasses import dataclass
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 
 from weightsurgery.checkpoint.precision import Values
-from weightsurgery.checkpoint.tensor import Tensor, is_matrix
+from weightsurgery.engine.cost import Cost
+from weightsurgery.engine.execute import Step
+from weightsurgery.engine.machine import default_workers
+from weightsurgery.engine.ranks import Ranks
 from weightsurgery.errors import SurgeryError, need
-from weightsurgery.linalg.arrays import Array
+from weightsurgery.linalg.arrays import Array, Put, stay
 
-# Importing torch and starting CUDA take seconds, in which a few CPU cores do about this many operations.
-_REPAYS_A_GPU = 2e12
+Result = TypeVar("Result")
+
+# Importing torch and starting CUDA take about five seconds, in which one CPU core does this many operations.
+_REPAYS_A_GPU = 5e11
+_PINNED = 256 << 20
 
 
-@dataclass(frozen=True)
-class Device:
-    """NumPy, or torch on the device that `torch_device` names."""
+@dataclass
+class _Seat:
+    """One torch device, and the work that is on it."""
 
-    torch_device: str | None = None
+    name: str
+    room: float = math.inf
+    used: int = 0
+    streams: list[Any] = field(default_factory=list)
+    """Idle ones. torch caches memory by stream, so they are reused."""
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.name.startswith("cuda")
 
     def put(self, values: Values) -> Array:
-        if self.torch_device is None:
-            return values
         import torch
 
-        on_cpu = self.torch_device == "mps" and values.dtype == np.float64
-        return torch.from_numpy(np.ascontiguousarray(values)).to("cpu" if on_cpu else self.torch_device)
+        tensor = torch.from_numpy(np.ascontiguousarray(values))
+        if self.is_cuda and 0 < values.nbytes <= _PINNED:  # Only pinned memory travels while kernels run.
+            tensor = tensor.pin_memory()
+        return tensor.to("cpu" if self.name == "mps" and values.dtype == np.float64 else self.name)
 
-    def memory(self) -> int | None:
-        """The bytes free on a CUDA device."""
-        if not (self.torch_device or "").startswith("cuda"):
-            return None
+    @contextlib.contextmanager
+    def own_stream(self) -> Iterator[None]:
         import torch
 
-        return torch.cuda.mem_get_info(self.torch_device)[0]
+        try:
+            stream = self.streams.pop()
+        except IndexError:
+            stream = torch.cuda.Stream(self.name)
+        try:
+            with torch.cuda.device(self.name), torch.cuda.stream(stream):
+                yield
+        except torch.cuda.OutOfMemoryError:
+            raise SurgeryError(f"{self.name} is out of memory. Use --workers 1, or --device cpu.") from None
+        finally:
+            self.streams.append(stream)
 
 
-def algebra_cost(tensors: Iterable[Tensor]) -> float:
-    """Roughly the floating-point operations that aligning or decomposing these layers takes."""
-    return sum(12.0 * t.size * min(t.shape[0], t.size // t.shape[0]) for t in tensors if is_matrix(t.shape))
+class Device:
+    """NumPy, or torch on the named devices.
+
+    Each layer goes to the least busy device with room for it, on a CUDA stream of its own. So while one worker
+    reads, another's panels travel and a third's are multiplied.
+    """
+
+    def __init__(self, *names: str) -> None:
+        self.names, self._seats, self._changed = names, list(map(_Seat, names)), threading.Condition()
+
+    @contextlib.contextmanager
+    def ready(self) -> Iterator[None]:
+        """Around a whole run."""
+        gpus = [seat for seat in self._seats if seat.is_cuda]
+        for seat in gpus:
+            import torch
+
+            torch.linalg.inv(torch.eye(2, device=seat.name))  # torch loads its solvers lazily, and not thread-safely.
+            seat.room = 0.8 * torch.cuda.mem_get_info(seat.name)[0]
+        with exact_products() if gpus else contextlib.nullcontext():
+            yield
+
+    def step(self, work: Callable[[Put], Result], size: int, cost: Cost, lane: str = "") -> Step[Result]:
+        """A step whose work is given the function that moves values to its device."""
+        return Step(partial(self._seated, work, cost.memory + 1), size, cost, lane)
+
+    def _seated(self, work: Callable[[Put], Result], memory: int) -> Result:
+        if not self._seats:
+            return work(stay)
+        with self._changed:
+            while not (fitting := [seat for seat in self._seats if not seat.used or seat.used + memory <= seat.room]):
+                self._changed.wait()
+            seat = min(fitting, key=lambda seat: (memory > seat.room, seat.used))
+            seat.used += memory
+        try:
+            with seat.own_stream() if seat.is_cuda else contextlib.nullcontext():
+                return work(seat.put)
+        finally:
+            with self._changed:
+                seat.used -= memory
+                self._changed.notify_all()
 
 
-def choose(request: str | Device, operations: float) -> Device:
-    """The device for a job of so many floating-point operations. `auto` takes CUDA only where that pays."""
+@contextlib.contextmanager
+def exact_products() -> Iterator[None]:
+    """Without TF32, which the calling program may have turned on, and which keeps three digits."""
+    import torch
+
+    products = torch.backends.cuda.matmul
+    setting, exact = ("fp32_precision", "ieee") if hasattr(products, "fp32_precision") else ("allow_tf32", False)
+    before = getattr(products, setting)
+    setattr(products, setting, exact)
+    try:
+        yield
+    finally:
+        setattr(products, setting, before)
+
+
+def choose(request: str | Device, operations: float, ranks: Ranks = Ranks()) -> Device:  # noqa: B008  It is frozen.
+    """The device for a job of so many floating-point operations. `auto` takes CUDA only where that pays.
+
+    `cuda` is every GPU, or this rank's share of them.
+    """
     if isinstance(request, Device):
         return request
-    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", request):
-        raise SurgeryError(f"The device {request!r} is unknown. Choose auto, cpu, cuda, cuda:N or mps.")
-    worthwhile = operations > _REPAYS_A_GPU and shutil.which("nvidia-smi") and importlib.util.find_spec("torch")
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d{1,4}(,\d{1,4})*)?", request):
+        raise SurgeryError(f"The device {request!r} is unknown. Choose auto, cpu, cuda, cuda:N[,M...] or mps.")
+    repays = operations / ranks.count > _REPAYS_A_GPU * default_workers(ranks.here)
+    worthwhile = repays and shutil.which("nvidia-smi") and importlib.util.find_spec("torch")
     if request == "cpu" or (request == "auto" and not worthwhile):
         return Device()
     torch = need("torch", extra="torch", purpose=f"--device {request}")
-    if request == "auto":
-        return Device("cuda" if torch.cuda.is_available() else None)
-    index = int(request.partition(":")[2] or 0)
-    if not (torch.backends.mps.is_available() if request == "mps" else index < torch.cuda.device_count()):
+    if request == "mps" and torch.backends.mps.is_available():
+        return Device("mps")
+    present, listed = torch.cuda.device_count(), request.partition(":")[2]
+    chosen = list(dict.fromkeys(map(int, listed.split(",")))) if listed else list(range(present))
+    if request == "auto" and not torch.cuda.is_available():
+        return Device()
+    if request == "mps" or not chosen or max(chosen) >= present:
         raise SurgeryError(f"torch finds no device {request} on this machine. Use --device cpu.")
-    return Device(request)
+    return Device(*(f"cuda:{index}" for index in chosen[ranks.place % len(chosen) :: ranks.here]))

@@ -1,21 +1,25 @@
 """Runs steps on a pool of threads and hands back their results in order."""
 
 import contextlib
-import os
+import heapq
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 from typing import Generic, TypeVar
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from weightsurgery.engine.cost import Cost
+from weightsurgery.engine.machine import default_workers, machine_memory
+from weightsurgery.engine.ranks import Ranks
+from weightsurgery.linalg.sharing import HELPERS
+
 Result = TypeVar("Result")
 
 _BATCH = 4 << 20
-_MOST_WORKERS = 16
 
 
 @dataclass(frozen=True)
@@ -23,8 +27,8 @@ class Step(Generic[Result]):
     work: Callable[[], Result]
     size: int
     """The bytes that it covers, for progress."""
-    memory: int = 0
-    """The bytes that it holds at its peak, if it works on whole tensors."""
+    cost: Cost = Cost()  # noqa: RUF009  It is frozen.
+    """If it does more than stream."""
     lane: str = ""
     """Steps of one lane compete, as writes to one file do, so lanes are interleaved."""
 
@@ -35,35 +39,45 @@ def run(
     *,
     workers: int | None = None,
     progress: bool = False,
-    memory: int | None = None,
+    ranks: Ranks = Ranks(),  # noqa: B008  It is frozen.
 ) -> None:
     """Do every step, and pass the results to `consume` on this thread, in an order that only the steps determine.
 
-    Steps start only while those under way fit in `memory` (by default a third of the machine's), but one always
-    runs. When this returns or raises, no step is still running.
+    Each of several ranks does its share, and the leader consumes all results. Steps start only while those under
+    way fit in a third of the machine's memory, but one always runs. When this returns or raises, none is running.
     """
-    workers = workers or min(_cores(), _MOST_WORKERS)
-    budget = memory or machine_memory() // 3
+    workers = workers or default_workers(ranks.here)
+    budget = machine_memory() // (3 * ranks.here)
     # Freeing one large block raises glibc's thresholds, so that it reuses block buffers instead of mapping new ones.
     np.empty(16 << 20, np.uint8)
-    pending: deque[tuple[Future[list[Result]], list[Step[Result]]]] = deque()
+    pending: deque[tuple[Callable[[], list[Result]], list[Step[Result]], bool]] = deque()
+    peaks: deque[int] = deque()  # Of this rank's own pending batches.
+    total = sum(step.size for step in steps)
     # One BLAS thread per step makes the bytes independent of the number of workers and cores.
-    with threadpool_limits(1, "blas"), progress_bar(sum(step.size for step in steps), progress) as advance:
+    with threadpool_limits(1, "blas"), progress_bar(total, progress and ranks.leads) as advance:
 
         def finish_oldest() -> None:
-            future, done = pending.popleft()
-            for result in future.result():
-                consume(result)
+            results, done, own = pending.popleft()
+            if ranks.leads:
+                for result in results():
+                    consume(result)
+            else:
+                ranks.report(results())
+            if own:
+                peaks.popleft()
             advance(sum(step.size for step in done))
 
         pool = ThreadPoolExecutor(workers)
         try:
-            for batch in _batches(_interleaved(steps)):
-                while pending and (
-                    len(pending) >= 4 * workers or sum(map(_peak, [batch, *(held for _, held in pending)])) > budget
-                ):
-                    finish_oldest()
-                pending.append((pool.submit(_do, batch), batch))
+            for owner, batch in _shared_out(_batches(_interleaved(steps)), ranks.count):
+                if owner == ranks.rank:
+                    peak = max(step.cost.memory for step in batch)
+                    while peaks and (len(peaks) >= 4 * workers or sum(peaks) + peak > budget):
+                        finish_oldest()
+                    pending.append((pool.submit(_do, batch, pool).result, batch, True))
+                    peaks.append(peak)
+                elif ranks.leads:
+                    pending.append((partial(ranks.hear, owner), batch, False))
             while pending:
                 finish_oldest()
         finally:
@@ -77,13 +91,19 @@ def gather(steps: Sequence[Step[Result]], *, workers: int | None = None, progres
     return results
 
 
-def _do(batch: list[Step[Result]]) -> list[Result]:
+def _do(batch: list[Step[Result]], pool: ThreadPoolExecutor) -> list[Result]:
+    HELPERS.set(pool)
     with np.errstate(all="ignore"):  # Results are checked for NaN and Inf where they are written.
         return [step.work() for step in batch]
 
 
-def _peak(batch: list[Step[Result]]) -> int:
-    return max(step.memory for step in batch)
+def _shared_out(batches: Iterable[list[Step[Result]]], count: int) -> Iterator[tuple[int, list[Step[Result]]]]:
+    """Each batch with its rank: the one that has had the least work. A byte takes as long as 100 operations."""
+    loads = [(0.0, rank) for rank in range(count)]
+    for batch in batches:
+        load, rank = loads[0]
+        heapq.heapreplace(loads, (load + sum(100 * step.size + step.cost.operations for step in batch), rank))
+        yield rank, batch
 
 
 def _interleaved(steps: Sequence[Step[Result]]) -> list[Step[Result]]:
@@ -101,7 +121,7 @@ def _batches(steps: Iterable[Step[Result]]) -> Iterator[list[Step[Result]]]:
     weight = 0
     for step in steps:
         batch.append(step)
-        weight += step.size + step.memory + 4096
+        weight += step.size + step.cost.memory + 4096
         if weight >= _BATCH:
             yield batch
             batch, weight = [], 0
@@ -118,14 +138,3 @@ def progress_bar(total: int, shown: bool, unit: str = "B") -> Iterator[Callable[
 
     with tqdm(total=total, unit=unit, unit_scale=unit == "B", leave=False, delay=0.5) as bar:
         yield bar.update
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def machine_memory() -> int:
-    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    with contextlib.suppress(OSError, ValueError):  # A container's limit, where there is one.
-        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return total

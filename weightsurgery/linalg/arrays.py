@@ -1,11 +1,19 @@
 """The few array operations that the array API standard leaves to each library or device."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 Array = Any
+Put = Callable[[NDArray[Any]], Array]
+"""Moves values to the device that computes."""
+
+
+def stay(values: NDArray[Any]) -> Array:
+    """The `Put` of NumPy."""
+    return values
 
 
 def namespace(array: Array) -> Any:
@@ -25,7 +33,14 @@ def double(array: Array) -> Array:
 
 def like(array: Array, model: Array) -> Array:
     """The array in the library, in the dtype and on the device of `model`."""
+    if str(array.device).startswith("mps"):
+        array = array.to(model.device)  # It cannot widen and move in one go.
     return namespace(model).asarray(array, dtype=model.dtype, device=model.device)
+
+
+def empty(model: Array) -> Array:
+    """An array without elements, to stand for a dtype and a device."""
+    return namespace(model).zeros(0, dtype=model.dtype, device=model.device)
 
 
 def to_numpy(array: Array) -> NDArray[Any]:

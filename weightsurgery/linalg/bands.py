@@ -32,3 +32,9 @@ def to_matrix(band: Array, k: int, off_diag: int) -> Array:
 def from_matrix(core: Array, off_diag: int) -> Array:
     """(k, k) -> (band_size,), dropping what lies outside the band."""
     return core[band_indices(core.shape[0], off_diag)]
+
+
+def times(core: Array, off_diag: int, matrix: Array) -> Array:
+    """core · matrix for a (k, k) core that is zero outside the band, without most of the zeros' work."""
+    blocks = [(slice(at, at + 32), slice(max(0, at - off_diag), at + 32 + off_diag)) for at in range(0, len(core), 32)]
+    return namespace(core).concat([core[rows, reach] @ matrix[reach] for rows, reach in blocks])

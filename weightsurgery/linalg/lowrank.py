@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from weightsurgery.linalg.arrays import Array, double, like, namespace
-from weightsurgery.linalg.svd import gram_spectrum
+from weightsurgery.linalg.arrays import Array, double, empty, like, namespace
+from weightsurgery.linalg.panels import Panels, gram
+from weightsurgery.linalg.svd import spectrum_of_gram
 
 _OVERSAMPLING = 16
 
@@ -18,28 +19,30 @@ class Budget:
     energy: float | None = None
 
 
-def factorize(matrix: Array, budget: Budget) -> tuple[Array, Array]:
+def is_sketched(budget: Budget, k: int) -> bool:
+    """Whether so few of k directions are wanted that iteration beats a full decomposition."""
+    return budget.rank is not None and budget.energy is None and 8 * (budget.rank + _OVERSAMPLING) <= k
+
+
+def factorize(tall: Panels, budget: Budget) -> tuple[Array, Array]:
     """(left, right) minimising ‖matrix − left · right‖ within the budget; (m, n) -> (m, r), (r, n)."""
-    if matrix.shape[0] < matrix.shape[1]:
-        left, right = factorize(matrix.T, budget)
-        return right.T, left.T
-    xp = namespace(matrix)
+    model = empty(tall.model)
     # Gram matrices square the entries, which must stay inside float32's range.
-    peak = max(float(xp.max(matrix)), -float(xp.min(matrix)))
-    work = matrix if 1e-8 < peak < 1e8 else double(matrix)
-    if budget.rank is not None and budget.energy is None and 8 * (budget.rank + _OVERSAMPLING) <= matrix.shape[1]:
+    work = tall if tall.shape[1] > 256 and 1e-12 < tall.energy() < 1e16 else tall.cast(double(model))
+    if budget.rank and is_sketched(budget, tall.shape[1]):
         directions = _leading_directions(work, budget.rank)
     else:
-        s, directions = gram_spectrum(work if matrix.shape[1] > 256 else double(work))
+        s, directions = spectrum_of_gram(work.inner())
         directions = directions[:, : _rank(s, budget)]
-    directions = like(directions, matrix)
-    return matrix @ directions, directions.T
+    short = namespace(model).asarray(like(directions, model), copy=True)
+    long = tall.times(short)
+    return (short, long.T) if tall.turned else (long, short.T)
 
 
 def refactorize(left: Array, right: Array, budget: Budget) -> tuple[Array, Array]:
     """`factorize(left · right)` without forming the product."""
     basis, triangle = namespace(left).linalg.qr(left)
-    small, right = factorize(triangle @ right, budget)
+    small, right = factorize(Panels.upright(triangle @ right), budget)
     return basis @ small, right
 
 
@@ -52,19 +55,19 @@ def _rank(s: Array, budget: Budget) -> int:
     return int(min(rank, s.shape[0], budget.rank or rank))
 
 
-def _leading_directions(tall: Array, rank: int) -> Array:
+def _leading_directions(tall: Panels, rank: int) -> Array:
     """The leading right singular vectors, by block Krylov iteration from a fixed start; (m, k) -> (k, rank).
 
     Plain subspace iteration stalls on the flat spectra of fine-tuning noise. Keeping every block does not.
     """
-    xp = namespace(tall)
+    xp = namespace(tall.model)
     start = np.random.default_rng(0).standard_normal((tall.shape[1], rank + _OVERSAMPLING), dtype=np.float32)
-    basis = xp.linalg.qr(like(start, tall))[0]
-    images = [tall @ basis]
+    basis = xp.linalg.qr(like(start, tall.model))[0]
+    images = [tall.times(basis)]
     for _ in range(5):
         # Householder QR of everything gives directions orthogonal to the earlier ones even once the range runs out.
-        block = xp.linalg.qr(xp.concat([basis, tall.T @ images[-1]], axis=1))[0][:, basis.shape[1] :]
+        block = xp.linalg.qr(xp.concat([basis, tall.inner(Panels.of(images[-1]))], axis=1))[0][:, basis.shape[1] :]
         basis = xp.concat([basis, block], axis=1)
-        images.append(tall @ block)
-    _, mix = gram_spectrum(xp.concat(images, axis=1))
+        images.append(tall.times(block))
+    _, mix = spectrum_of_gram(gram(xp.concat(images, axis=1)))
     return basis @ mix[:, :rank]

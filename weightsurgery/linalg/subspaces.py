@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 
-from weightsurgery.linalg.arrays import Array, double, namespace
-from weightsurgery.linalg.svd import RANK_TOLERANCE, spectrum_of_gram
+from weightsurgery.linalg.arrays import Array, namespace
+from weightsurgery.linalg.panels import Panels
+from weightsurgery.linalg.svd import RANK_TOLERANCE, exact_gram, sharpened, spectrum_of_gram
 
-_PANEL = 1 << 21
+# Below this share of the largest, the Gram matrix leaves a singular value fewer than five digits.
+_BLURRED = 3e-6
 
 
 @dataclass(frozen=True)
@@ -17,26 +19,21 @@ class Leading:
     v: Array
 
 
-def leading(matrix: Array, top: int) -> Leading:
-    """With `top` vectors, or as many as the numerical rank. No float64 copy is made of a well-conditioned matrix."""
-    if matrix.shape[0] < matrix.shape[1]:
-        turned = leading(matrix.T, top)
-        return Leading(turned.s, turned.v, turned.u)
-    xp = namespace(matrix)
-    step = max(matrix.shape[1], _PANEL // matrix.shape[1])
-    starts = range(0, matrix.shape[0], step)
-    gram = sum(panel.T @ panel for panel in (double(matrix[start : start + step]) for start in starts))
-    s, v = spectrum_of_gram(gram) if top else (xp.sqrt(xp.clip(xp.flip(xp.linalg.eigvalsh(gram)), 0.0, None)), None)
-    if not s[-1] > 3e-6 * s[0]:  # Below this, the Gram matrix leaves a singular value fewer than five digits.
-        s = xp.linalg.svdvals(double(matrix))
+def leading(tall: Panels, top: int) -> Leading:
+    """With `top` vectors, or as many as the numerical rank."""
+    products = exact_gram(tall)
+    xp = namespace(products)
+    if not top:
+        s = xp.sqrt(xp.clip(xp.flip(xp.linalg.eigvalsh(products)), 0.0, None))
+        if s[-1] > _BLURRED * s[0]:
+            return Leading(s, products[:0, :0], products[:0, :0])
+    s, v = spectrum_of_gram(products)
+    if not (s[-1] > _BLURRED * s[0] and s[min(top, len(s)) - 1] > 1e-4 * s[0]):
+        s, v = sharpened(tall, s, v, s < 1e-2 * s[0])
     top = min(top, int(xp.sum(s > RANK_TOLERANCE * s[0])))
-    if v is None or top == 0:
-        return Leading(s, double(matrix[:, :0]), double(matrix[:0].T))
-    if not s[top - 1] > 1e-4 * s[0]:
-        u, _, vt = xp.linalg.svd(double(matrix), full_matrices=False)
-        return Leading(s, u[:, :top], vt[:top].T)
-    v = v[:, :top]
-    return Leading(s, xp.concat([double(matrix[start : start + step]) @ (v / s[:top]) for start in starts]), v)
+    short = xp.asarray(v[:, :top], copy=True)
+    long = tall.times(short / s[:top])
+    return Leading(s, short, long) if tall.turned else Leading(s, long, short)
 
 
 def principal_cosines(cross: Array) -> Array:

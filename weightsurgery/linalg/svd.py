@@ -2,35 +2,56 @@
 
 from dataclasses import dataclass
 
-from weightsurgery.linalg.arrays import Array, double, namespace
+from weightsurgery.linalg.arrays import Array, double, empty, like, namespace
+from weightsurgery.linalg.panels import Panels, multiply
 
-_EPSILON = 2.0**-52
+EPSILON = 2.0**-52
 # Singular values below this share of the largest are rounding noise of float32 weights.
 RANK_TOLERANCE = 1e-7
+# The bound that every singular vector's error is kept under.
+_VECTOR_ERROR = 1e-7
 
 
 @dataclass(frozen=True)
 class Basis:
-    """matrix = u diag(s) vt, in float64; (m, k), (k,), (k, n) with k = min(m, n)."""
+    """matrix = U diag(s) Vᵀ. `long` is the (m, k) one of U and V, and `short` the (k, k) one; s is in float64."""
 
-    u: Array
+    long: Panels
     s: Array
-    vt: Array
+    short: Array
     distinct: bool
     """The singular values are distinct and not zero, so each pair of vectors is determined up to its sign."""
     reproducible: bool
     """The signs are determined too: no u_i has its two largest entries tied with opposite signs."""
 
+    @property
+    def sides(self) -> tuple[Panels, Panels]:
+        """U and V."""
+        return (Panels.of(self.short), self.long) if self.long.turned else (self.long, Panels.of(self.short))
 
-def gauge_fixed_svd(matrix: Array) -> Basis:
-    """The thin SVD in float64, with the largest-magnitude entry of each u_i positive."""
-    matrix = double(matrix)
-    xp = namespace(matrix)
-    quick = _through_gram(matrix)
+    def coefficients(self, matrix: Panels) -> Array:
+        """Uᵀ · matrix · V; (k, k)."""
+        return self.long.restored(multiply(self.long.inner(matrix), self.short))
+
+    def expanded(self, core: Array, onto: Array | None = None) -> Array:
+        """U · core · Vᵀ, alone or added onto a matrix."""
+        turn = self.long.restored
+        return turn(self.long.times(multiply(turn(core), self.short.T), onto=None if onto is None else turn(onto)))
+
+
+def gauge_fixed_svd(matrix: Panels, *, model: Array | None = None) -> Basis:
+    """The thin SVD of a tall matrix, with the largest-magnitude entry of each u_i positive.
+
+    The vectors are determined in float64, and held in the dtype of `model` if there is one.
+    """
+    model = double(empty(matrix.model)) if model is None else model
+    quick = _through_gram(matrix, model)
     if quick is not None:
         return quick
-    u, s, vt = xp.linalg.svd(matrix, full_matrices=False)
-    return _signed(u, s, vt, error=_EPSILON * s[0] / _gaps(s) if are_distinct(s) else None)
+    long, s, short = namespace(model).linalg.svd(double(matrix.whole()), full_matrices=False)
+    found = Panels.of(long, turned=matrix.turned)
+    error = EPSILON * s[0] / _gaps(s) if are_distinct(s) else None
+    return _signed(found, s, short.T, _leads(Panels.of(short.T) if matrix.turned else found), error, model)
 
 
 def repeated_below(k: int) -> float:
@@ -46,35 +67,69 @@ def are_distinct(s: Array) -> bool:
     return bool(s[-1] > RANK_TOLERANCE * s[0]) and bool(namespace(s).min(_gaps(s)) > repeated_below(len(s)) * s[0])
 
 
-def gram_spectrum(tall: Array) -> tuple[Array, Array]:
-    """Singular values, descending, and right vectors (as columns) of a tall matrix, from eigh(AᵀA); (k,), (k, k).
-
-    Squaring halves the digits: a singular value below σ₁·√ε is noise.
-    """
-    return spectrum_of_gram(tall.T @ tall)
+def exact_gram(tall: Panels) -> Array:
+    return tall.cast(double(empty(tall.model))).inner()
 
 
 def spectrum_of_gram(gram: Array) -> tuple[Array, Array]:
+    """Singular values, descending, and right vectors (as columns) of A, from AᵀA; (k,), (k, k).
+
+    Squaring halves the digits: a singular value below σ₁·√ε is noise, until it is `sharpened`.
+    """
     xp = namespace(gram)
     squares, vectors = xp.linalg.eigh(gram)
     # Selecting the columns copies them; BLAS cannot use a view with negative strides.
     order = xp.arange(squares.shape[0] - 1, -1, -1, device=gram.device)
-    return xp.sqrt(xp.clip(squares[order], 0.0, None)), vectors[:, order]
+    return xp.sqrt(xp.clip(squares[order], 0.0, None)), xp.take(vectors, order, axis=1)
 
 
-def _through_gram(matrix: Array) -> Basis | None:
-    """The same basis two to four times faster, where a bound on the error shows that it is the same."""
-    xp = namespace(matrix)
-    wide = matrix.shape[0] < matrix.shape[1]
-    tall = matrix.T if wide else matrix
-    s, short = gram_spectrum(tall)
-    separation = _gaps(s) * s
-    if not (are_distinct(s) and bool(xp.min(separation) > 1e7 * _EPSILON * s[0] ** 2)):
+def sharpened(tall: Panels, s: Array, v: Array, weak: Array) -> tuple[Array, Array]:
+    """The spectrum with the directions that `weak` marks worked out again, among themselves and without squaring."""
+    xp = namespace(v)
+    if bool(xp.any(weak)):
+        chosen = v[:, weak]
+        triangle = chosen[:0]
+        for panel in tall.cast(v):
+            triangle = xp.linalg.qr(xp.concat([triangle, panel @ chosen]))[1]
+        _, s[weak], mix = xp.linalg.svd(triangle)
+        v[:, weak] = chosen @ mix.T
+    return s, v
+
+
+def _through_gram(tall: Panels, model: Array) -> Basis | None:
+    """The same basis several times faster, where a bound on the error shows that it is the same."""
+    s, short = spectrum_of_gram(exact_gram(tall))
+    xp = namespace(s)
+    # v_i is uncertain by ε σ₁² / (σ_i · gap), and A v_i takes in the uncertainty of the weakest direction's too.
+    s, short = sharpened(tall, s, short, s * xp.minimum(_gaps(s), s[-1]) * _VECTOR_ERROR < EPSILON * s[0] ** 2)
+    if not are_distinct(s):
         return None
-    long = tall @ (short / s)
-    u, v = (short, long) if wide else (long, short)
-    basis = _signed(u, s, v.T, error=_EPSILON * s[0] ** 2 / separation)
+    error = xp.clip(EPSILON * s[0] ** 2 / (_gaps(s) * s), None, _VECTOR_ERROR) + EPSILON * s[0] / _gaps(s)
+    mix = short / s
+    long = _long_side(tall, mix, s, model).kept()
+    leads = like(_leads(Panels.of(short) if tall.turned else long), s)
+    if model.dtype != s.dtype and not tall.turned:
+        close = xp.abs(leads) < 2e-6 * s[0] / s  # float32 cannot be trusted with these.
+        if bool(xp.any(close)):
+            leads[close] = _leads(Panels.of(tall.times(mix[:, close])))
+    basis = _signed(long, s, short, leads, error, model)
     return basis if basis.reproducible else None
+
+
+def _long_side(tall: Panels, mix: Array, s: Array, model: Array) -> Panels:
+    """tall · mix. Directions far weaker than the typical one come out of a cancellation, and need float64."""
+    xp = namespace(s)
+    strong = int(xp.sum(64 * s**2 > xp.mean(s**2))) if model.dtype != s.dtype else len(s)
+    rounded, exact = like(mix, model), xp.asarray(mix[:, strong:], copy=True)
+
+    def of_panel(panel: Array) -> Array:
+        rows = Panels.of(panel, turned=tall.turned)
+        long = rows.times(rounded)
+        if exact.shape[1]:
+            long[:, strong:] = rows.times(exact, model=model)
+        return long
+
+    return tall.mapped(of_panel, model)
 
 
 def _gaps(s: Array) -> Array:
@@ -84,20 +139,29 @@ def _gaps(s: Array) -> Array:
     return xp.minimum(below, xp.concat([below[:1], below[:-1]]))
 
 
-def _signed(u: Array, s: Array, vt: Array, *, error: Array | None) -> Basis:
+def _leads(u: Panels) -> Array:
+    """By how much each column's largest entry outweighs its most negative one."""
+    xp = namespace(u.model)
+    highs, lows = zip(*((xp.max(panel, axis=0), xp.min(panel, axis=0)) for panel in u), strict=True)
+    return xp.max(xp.stack(highs), axis=0) + xp.min(xp.stack(lows), axis=0)
+
+
+def _signs(negative: Array, model: Array) -> Array:
+    return 1 - 2 * like(negative, model)
+
+
+def _signed(long: Panels, s: Array, short: Array, leads: Array, error: Array | None, model: Array) -> Basis:
     """`error` bounds the rounding error of each vector; None if the vectors are not determined at all."""
-    xp = namespace(u)
-    lead = xp.max(u, axis=0) + xp.min(u, axis=0)
-    signs = 1 - 2 * xp.astype(lead < 0, u.dtype)
-    reproducible = error is not None and bool(xp.all(xp.abs(lead) > 100 * error + 1e-12))
+    xp, signs = namespace(s), _signs(leads < 0, model)
+    reproducible = error is not None and bool(xp.all(xp.abs(leads) > 100 * error + 1e-12))
     # Flip u and v together, or their product changes.
-    u *= signs
-    vt *= signs[:, None]
-    return Basis(u, s, vt, error is not None, reproducible)
+    long = long.cast(model).mapped(lambda panel: panel * signs).kept()
+    return Basis(long, s, like(short, model) * signs, error is not None, reproducible)
 
 
 def agreement(basis: Basis, reference: Basis) -> Array:
     """For each pair, the sign that makes u·u_ref + v·v_ref ≥ 0; (k,)."""
-    xp = namespace(basis.u)
-    overlap = xp.sum(basis.u * reference.u, axis=0) + xp.sum(basis.vt * reference.vt, axis=1)
-    return 1 - 2 * xp.astype(overlap < 0, overlap.dtype)
+    xp = namespace(basis.short)
+    sides = zip(basis.sides, reference.sides, strict=True)
+    overlap = sum(xp.sum(own * other, axis=0) for pair in sides for own, other in zip(*pair, strict=True))
+    return _signs(overlap < 0, basis.short)

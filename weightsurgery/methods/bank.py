@@ -68,8 +68,7 @@ class Bank:
             name: MemoryTensor(name, np.frombuffer(without_paths(name, data), np.uint8))
             for name, data in (source.files or source.nearby).items()
         }
-        destination = Destination(path, is_folder=True, precious=True)
-        destination.check(source.paths)
+        destination = Destination(path, is_folder=True, precious=True).check(source.paths)
         with destination.staged() as draft:
             write_file(draft / SOURCE, kept, {**source.aliases, "omitted": documents.compact(omitted)})
             if files:

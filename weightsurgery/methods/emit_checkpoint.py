@@ -17,6 +17,7 @@ from weightsurgery.checkpoint.writer import MemoryWriter, Slot, Writer
 from weightsurgery.engine import stream
 from weightsurgery.engine.execute import Step
 from weightsurgery.errors import SurgeryError
+from weightsurgery.linalg.sharing import share
 from weightsurgery.methods.landing import Landing
 from weightsurgery.methods.options import Settings
 from weightsurgery.methods.plan import Bench, Emitter, Outcome, Piece, Surgery, chunk_steps, copy_steps, open_writer
@@ -42,7 +43,7 @@ class CheckpointEmitter(Emitter):
     def _slot(self, tensor: Tensor) -> Slot:
         return Slot(self.settings.float_dtype or tensor.dtype if tensor.dtype in FLOATS else tensor.dtype, tensor.shape)
 
-    def open(self, stack: ExitStack, draft: Path | None) -> None:
+    def open(self, stack: ExitStack, draft: Path | None, *, guest: bool = False) -> None:
         target = self.surgery.target
         kept = {key: value for key, value in target.metadata.items() if not _STALE.search(key)}
         kept = {key: value for key, value in kept.items() if key not in self.surgery.baggage.untied}
@@ -52,9 +53,9 @@ class CheckpointEmitter(Emitter):
             slots.setdefault(self._shard[name], {})[name] = self._slot(tensor)
         for shard, own in slots.items():
             self._writers[shard] = open_writer(
-                stack, draft and draft / shard, own, metadata, prefix=shard[: shard.rfind("/") + 1]
+                stack, draft and draft / shard, own, metadata, prefix=shard[: shard.rfind("/") + 1], guest=guest
             )
-        if draft and self.is_folder:
+        if draft and self.is_folder and not guest:
             files = dict(self._landing.files)
             if target.index:
                 size = sum(slot.nbytes for own in slots.values() for slot in own.values())
@@ -87,7 +88,8 @@ class CheckpointEmitter(Emitter):
 
     def finish(self, name: str, outcome: Outcome, bench: Bench) -> Piece:
         update = self._landing.place(name, outcome.update)
-        return self._add(name, update, 0, update.size)
+        pieces = share(lambda chunk: self._add(name, update, *chunk), stream.chunks(update))
+        return Piece(sum((piece.tally for piece in pieces), stream.Tally()))
 
     def close(self) -> dict[str, Any]:
         writer, as_torch = self._writers.get(""), self.surgery.target.form == "torch"

@@ -11,19 +11,19 @@ import numpy as np
 from weightsurgery.checkpoint import documents, sidefiles, ties
 from weightsurgery.checkpoint.blueprint import Blueprint, blueprint
 from weightsurgery.checkpoint.model import RECORD_KEY
-from weightsurgery.checkpoint.tensor import MemoryTensor, Tensor, is_matrix, spans
+from weightsurgery.checkpoint.tensor import MemoryTensor, Tensor, is_matrix
 from weightsurgery.checkpoint.views import Sum
 from weightsurgery.checkpoint.writer import Slot
 from weightsurgery.engine import stream
 from weightsurgery.engine.execute import Step
 from weightsurgery.engine.stream import Tally
 from weightsurgery.errors import SurgeryError, need, some
-from weightsurgery.linalg.arrays import energy
-from weightsurgery.methods.compress import to_low_rank
+from weightsurgery.methods.compress import to_be_factored, to_low_rank
 from weightsurgery.methods.landing import Landing
 from weightsurgery.methods.options import Settings
 from weightsurgery.methods.plan import Bench, Deferred, Emitter, Outcome, Piece, Surgery, open_writer
 from weightsurgery.residual import peft
+from weightsurgery.residual.matrices import energy_of
 from weightsurgery.residual.updates import AdapterLayer, LowRank
 
 _EMBEDDING = re.compile(r"(emb|wte|wpe|tok)[^.]*$")
@@ -89,9 +89,14 @@ class PeftEmitter(Emitter):
         return AdapterLayer(module, layout) if layout else None
 
     def deferred(self) -> dict[str, Deferred]:
-        return {name: Deferred.of(update) for name, update in self.surgery.updates.items()}
+        return {
+            name: to_be_factored(update, self.surgery.base(name), self.settings)
+            if name in self._layers
+            else Deferred.of(update)
+            for name, update in self.surgery.updates.items()
+        }
 
-    def open(self, stack: ExitStack, draft: Path | None) -> None:
+    def open(self, stack: ExitStack, draft: Path | None, *, guest: bool = False) -> None:
         assert draft is not None
         self._stack, self._draft = stack, draft
 
@@ -101,15 +106,14 @@ class PeftEmitter(Emitter):
     def finish(self, name: str, outcome: Outcome, bench: Bench) -> Piece:
         if name not in self._layers:
             update = self._landing.place(name, outcome.update)
-            size = sum(energy(update.values(*span)) for span in spans(0, update.size))
-            return Piece(
-                Tally(update=size),
-                partial(self._tensors.__setitem__, name, Sum(self._landing.tensors[name], update)),
-            )
+            whole = Sum(self._landing.tensors[name], update)
+            return Piece(Tally(update=energy_of(update)), partial(PeftEmitter._keep_whole, name=name, tensor=whole))
         factors, tally = to_low_rank(outcome.update, self.settings, bench)
-        return Piece(
-            tally + Tally(update=tally.compressed - tally.dropped), partial(self._keep, self._layers[name], factors)
-        )
+        keep = partial(PeftEmitter._keep, layer=self._layers[name], update=factors)
+        return Piece(tally + Tally(update=tally.compressed - tally.dropped), keep)
+
+    def _keep_whole(self, name: str, tensor: Tensor) -> None:
+        self._tensors[name] = tensor
 
     def _keep(self, layer: AdapterLayer, update: LowRank) -> None:
         up, down = update.left.matrix(), update.right.matrix()

@@ -9,6 +9,7 @@ import numpy as np
 
 from weightsurgery.checkpoint import precision, sidefiles
 from weightsurgery.checkpoint.compare import sampled_digest
+from weightsurgery.checkpoint.documents import Document
 from weightsurgery.checkpoint.model import Checkpoint, is_weight
 from weightsurgery.checkpoint.tensor import MemoryTensor, Tensor, not_finite
 from weightsurgery.checkpoint.writer import MemoryWriter, Slot
@@ -60,14 +61,16 @@ class ResidualEmitter(Emitter):
     def deferred(self) -> dict[str, Deferred]:
         return {name: Deferred.of(update) for name, update in self.surgery.updates.items() if name not in self._dense}
 
-    def open(self, stack: ExitStack, draft: Path | None) -> None:
+    def open(self, stack: ExitStack, draft: Path | None, *, guest: bool = False) -> None:
         self._entries, self._rest = native.encode_rest(self._residual)
         slots = {key: Slot(tensor.dtype, tensor.shape) for key, tensor in self._rest.items()}
         for name, update in self._dense.items():
             self._entries[name] = native.encode(name, update, sampled_digest(self.surgery.base(name)))[0]
             slots[native.key("dense", name)] = Slot(precision.working(update.dtype), update.shape)
         spare = sum(map(native.header_room, self.surgery.updates))
-        self._writer = open_writer(stack, draft, slots, native.metadata(self._residual, self._entries), spare)
+        self._writer = open_writer(
+            stack, draft, slots, native.metadata(self._residual, self._entries), spare=spare, guest=guest
+        )
 
     def steps(self) -> list[Step[Piece]]:
         steps = [s for key, t in self._rest.items() for s in copy_steps(self._writer, key, t, finite=is_weight(key, t))]
@@ -76,7 +79,7 @@ class ResidualEmitter(Emitter):
     def _store(self, name: str, update: Tensor, start: int, stop: int) -> Piece:
         source = self.surgery.base(name) if name in self.surgery.own_source else None
         tally, misses = stream.store(self._writer, native.key("dense", name), update, start, stop, source)
-        return Piece(tally, partial(self._keep_exact, name, misses, last=stop == update.size))
+        return Piece(tally, partial(ResidualEmitter._keep_exact, name=name, misses=misses, last=stop == update.size))
 
     def _keep_exact(self, name: str, misses: stream.Misses, *, last: bool) -> None:
         self._misses += misses
@@ -91,13 +94,12 @@ class ResidualEmitter(Emitter):
         parts = {key: _in_memory(part) for key, part in parts.items()}
         values = [part.shared().reshape(part.shape) for part in parts.values()]
         size = product_energy(*values) if entry["kind"] == "lowrank" else energy(values[0])
+        return Piece(Tally(update=size), partial(ResidualEmitter._append, name=name, entry=entry, parts=parts))
 
-        def append() -> None:
-            self._entries[name] = entry
-            for key, part in parts.items():
-                self._writer.add(key, part)
-
-        return Piece(Tally(update=size), append)
+    def _append(self, name: str, entry: Document, parts: native.Parts) -> None:
+        self._entries[name] = entry
+        for key, part in parts.items():
+            self._writer.add(key, part)
 
     def close(self) -> dict[str, Any]:
         writer = self._writer

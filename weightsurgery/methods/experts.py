@@ -10,21 +10,21 @@ from typing import Any
 
 import numpy as np
 
-from weightsurgery.checkpoint import documents, samo
+from weightsurgery.checkpoint import samo
 from weightsurgery.checkpoint.compare import same_values
 from weightsurgery.checkpoint.documents import Document
 from weightsurgery.checkpoint.locate import CheckpointLike, PathLike, open_weights
-from weightsurgery.checkpoint.model import RECORD_KEY, Checkpoint, record
-from weightsurgery.checkpoint.samo import Architecture, Units, architecture_of, unit_name
+from weightsurgery.checkpoint.model import Checkpoint, record
+from weightsurgery.checkpoint.samo import Architecture, Units, architecture_of, unit_name, write_detector
 from weightsurgery.checkpoint.staging import Destination
-from weightsurgery.checkpoint.tensor import MemoryTensor, Tensor, is_matrix, spans
-from weightsurgery.checkpoint.writer import write_file
+from weightsurgery.checkpoint.tensor import MemoryTensor, Tensor, is_matrix
+from weightsurgery.checkpoint.views import Difference
 from weightsurgery.errors import SurgeryError, refuse_all, some
-from weightsurgery.linalg.arrays import energy
 from weightsurgery.methods.merge.run import merge
-from weightsurgery.methods.perform import destination
+from weightsurgery.methods.outputs import destination
 from weightsurgery.methods.summary import Summary
 from weightsurgery.residual.load import open_model
+from weightsurgery.residual.matrices import energy_of
 
 GATE = "gate.safetensors"
 
@@ -61,14 +61,6 @@ def _standalone(model: Checkpoint, architecture: Architecture, units: Units) -> 
     return [replace(model, tensors=_shared(model) | unit, metadata=metadata, paths=()) for unit in found]
 
 
-def _save(path: Path, tensors: Mapping[str, Tensor], architecture: Architecture, made: Document) -> None:
-    write_file(
-        path,
-        dict(sorted(tensors.items())),
-        {"format": "pt", **architecture.metadata(), RECORD_KEY: documents.compact(made)},
-    )
-
-
 def _place(out: PathLike | None, stem: str, inputs: Sequence[Checkpoint], force: bool) -> Destination:
     place = destination(
         out, stem, replace(inputs[0], form="file"), [path for each in inputs for path in each.paths], force=force
@@ -84,13 +76,8 @@ def list_experts(checkpoint: CheckpointLike) -> Document:
     names = [name for name, tensor in plain[0].tensors.items() if units.owns(name) and is_matrix(tensor.shape)]
 
     def drift(first: Checkpoint, second: Checkpoint) -> float:
-        pairs = [
-            (first.tensors[name], second.tensors[name], span)
-            for name in names
-            for span in spans(0, first.tensors[name].size)
-        ]
-        moved = sum(energy(new.values(*span) - old.values(*span)) for old, new, span in pairs)
-        return math.sqrt(moved / (sum(energy(old.values(*span)) for old, _, span in pairs) or 1))
+        moved = sum(energy_of(Difference(second.tensors[name], first.tensors[name])) for name in names)
+        return math.sqrt(moved / (sum(energy_of(first.tensors[name]) for name in names) or 1))
 
     def size(tensors: Mapping[str, Tensor]) -> Document:
         return {
@@ -154,7 +141,7 @@ def expand_experts(
     result, place = expanded(model, Units.usual(experts, split)), _place(out, f"{model.stem}+experts", [model], force)
     made = record("experts expand", {"experts": experts, "split": split}, {"checkpoint": model.identity})
     with place.staged() as draft:
-        _save(draft, result.tensors, architecture_of(result), made)
+        write_detector(draft, result.tensors, architecture_of(result), made)
     copied = len(_shared(result))
     return Summary("experts expand", place.path, copied=copied, added=len(result.tensors) - copied)
 
@@ -164,14 +151,15 @@ def split_experts(checkpoint: CheckpointLike, *, out: PathLike | None = None, fo
     model, architecture, units = _with_units(checkpoint)
     plain, made = _standalone(model, architecture, units), record("experts split", {}, {"checkpoint": model.identity})
     path = Path(f"{model.stem}-experts" if out is None else out)
-    place = Destination(path, is_folder=True, force=force, holds_model=False, stale=r"expert-\d+\.safetensors")
-    place.check(model.paths)
+    place = Destination(path, is_folder=True, force=force, holds_model=False, stale=r"expert-\d+\.safetensors").check(
+        model.paths
+    )
     # A file needs a tensor, and one expert has no gate.
     gate = _part(model, "gate.") or {"gate": MemoryTensor("gate", np.zeros(0, np.float32))}
     with place.staged() as draft:
         for index, expert in enumerate(plain):
-            _save(draft / f"expert-{index}.safetensors", expert.tensors, architecture.plain, made)
-        _save(draft / GATE, gate, architecture, made)
+            write_detector(draft / f"expert-{index}.safetensors", expert.tensors, architecture.plain, made)
+        write_detector(draft / GATE, gate, architecture, made)
     return Summary("experts split", path, copied=len(model.tensors))
 
 
@@ -208,7 +196,7 @@ def join_experts(folder: PathLike, *, out: PathLike | None = None, force: bool =
     }
     place = _place(out, f"{folder.resolve().name}-joined", [gate, *experts], force)
     with place.staged() as draft:
-        _save(
+        write_detector(
             draft,
             tensors,
             architecture,
@@ -232,7 +220,7 @@ def merge_experts(
     """
     model, architecture, units = _with_units(checkpoint)
     plain, inputs = _standalone(model, architecture, units), [model]
-    origin = replace(plain[0])
+    origin = replace(plain[0])  # A copy, or the merge would take its base for one of the inputs and drop that one.
     if base is not None:
         inputs.append(open_model(base, "base"))
         if architecture_of(inputs[1]) != architecture.plain:

@@ -7,8 +7,9 @@ from typing import Literal, Unpack
 from weightsurgery.checkpoint.locate import CheckpointLike
 from weightsurgery.checkpoint.model import record
 from weightsurgery.checkpoint.tensor import Tensor, is_matrix
+from weightsurgery.engine.cost import Cost, factoring
 from weightsurgery.errors import SurgeryError
-from weightsurgery.methods.compress import to_band, to_low_rank
+from weightsurgery.methods.compress import to_band, to_be_factored, to_low_rank
 from weightsurgery.methods.move import plan_move
 from weightsurgery.methods.options import Options, Settings, one_of
 from weightsurgery.methods.perform import perform
@@ -55,7 +56,9 @@ def extract(
             and is_matrix(original.shape)
             and (kind != "dense" or isinstance(update, Deferred))
         ):
-            updates[name] = Deferred(partial(_compress, Deferred.of(update), original, kind, off_diag, settings), 10)
+            plain = to_be_factored(update, original, settings) if kind == "lora" else Deferred.of(update)
+            cost = plain.cost + (factoring(original) if kind == "svft" else Cost())
+            updates[name] = Deferred(partial(_compress, plain, original, kind, off_diag, settings), cost)
     stem = f"{finetune.origin.stem}-{source.stem}"
     return perform([replace(surgery, updates=updates, stem=stem, spectral=kind == "svft")], settings)[0]
 

@@ -9,6 +9,7 @@ from weightsurgery.checkpoint.documents import Document
 from weightsurgery.checkpoint.locate import CheckpointLike
 from weightsurgery.checkpoint.model import Checkpoint, record
 from weightsurgery.checkpoint.tensor import Tensor
+from weightsurgery.engine.cost import factoring
 from weightsurgery.engine.stream import Tally
 from weightsurgery.errors import SurgeryError
 from weightsurgery.methods.options import Options, Settings, finite_scale, one_of
@@ -171,7 +172,10 @@ def _moved(name: str, site: Site, layer: Layer, method: Method, scale: float) ->
     update = scaled(site.update, scale)
     if isinstance(update, Tensor) and layer.is_addition(method):
         return site.reorder(update)
-    return Deferred(partial(_transport, replace(site, update=update), method), 16 if method == "spectral" else 10)
+    return Deferred(
+        partial(_transport, replace(site, update=update), method),
+        factoring(site.source, 2 if method == "spectral" else 1),
+    )
 
 
 def _transport(site: Site, method: Method, bench: Bench) -> Outcome:

@@ -38,6 +38,7 @@ class Options(TypedDict, total=False):
     lossy: bool
     device: str | Device
     workers: int | None
+    distributed: bool
     progress: bool
 
 
@@ -58,6 +59,7 @@ class Settings(Selection):
     lossy: bool = False
     device: str | Device = "auto"
     workers: int | None = None
+    distributed: bool = False
     progress: bool = False
 
     def __post_init__(self) -> None:

@@ -1,26 +1,26 @@
 """Carries out surgeries: stages their outputs, runs their steps, judges the figures and publishes."""
 
 import math
-import os
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-from weightsurgery.checkpoint.folder import WEIGHT_SUFFIXES
-from weightsurgery.checkpoint.locate import PathLike
-from weightsurgery.checkpoint.model import Checkpoint
-from weightsurgery.checkpoint.staging import Destination
 from weightsurgery.engine import execute
-from weightsurgery.engine.device import Device, algebra_cost, choose
+from weightsurgery.engine.cost import Cost
+from weightsurgery.engine.device import Device, choose
 from weightsurgery.engine.execute import Step
+from weightsurgery.engine.ranks import RankLost, joined
 from weightsurgery.engine.stream import Tally
 from weightsurgery.errors import SurgeryError
+from weightsurgery.linalg.arrays import Put
 from weightsurgery.methods.emit_checkpoint import CheckpointEmitter
 from weightsurgery.methods.emit_peft import PeftEmitter
 from weightsurgery.methods.emit_residual import ResidualEmitter
 from weightsurgery.methods.options import Settings
+from weightsurgery.methods.outputs import destination, open_all, require_one_plan
 from weightsurgery.methods.plan import Bench, Deferred, Emitter, Piece, Surgery
 from weightsurgery.methods.summary import Summary
 
@@ -44,18 +44,13 @@ def perform(surgeries: Sequence[Surgery], settings: Settings) -> list[Summary]:
         )
         for s, emitter in zip(surgeries, emitters, strict=True)
     ]
-    deferred: dict[str, list[tuple[int, Deferred]]] = {}
-    for index, emitter in enumerate(emitters):
-        for name, update in emitter.deferred().items():
-            deferred.setdefault(name, []).append((index, update))
-    bases = {name: surgeries[users[0][0]].base(name) for name, users in deferred.items()}
-    algebra = [bases[name] for name, users in deferred.items() if users[0][1].algebra]
-    device = choose(settings.device, algebra_cost(algebra))
-    summaries = [_planned(s, settings, d.path if d else None) for s, d in zip(surgeries, destinations, strict=True)]
     summaries = [
-        replace(each, notes=each.notes + emitter.notes) for each, emitter in zip(summaries, emitters, strict=True)
+        _planned(emitter, place.path if place else None) for emitter, place in zip(emitters, destinations, strict=True)
     ]
+    layers = _layers(emitters)
+    operations = sum(layer.cost.operations for layer in layers)
     if settings.dry_run:
+        choose(settings.device, 0)
         return summaries
     tallies = [Tally() for _ in surgeries]
 
@@ -63,71 +58,81 @@ def perform(surgeries: Sequence[Surgery], settings: Settings) -> list[Summary]:
         for index, piece in pieces:
             tallies[index] += piece.tally
             if piece.then:
-                piece.then()
+                piece.then(emitters[index])
 
-    with ExitStack() as staged:
-        drafts = [
-            staged.enter_context(replace(place, precious=surgery.precious).staged()) if place else None
-            for place, surgery in zip(destinations, surgeries, strict=True)
-        ]
-        with ExitStack() as files:
-            steps: list[Step[Pieces]] = []
-            for index, (emitter, draft) in enumerate(zip(emitters, drafts, strict=True)):
-                emitter.open(files, draft)
-                steps += [Step(partial(_tagged, index, s), s.size, lane=f"{index} {s.lane}") for s in emitter.steps()]
-            for name, users in deferred.items():
-                copies = max(update.copies for _, update in users) + 2 * len(users)
-                work = partial(_compute, name, users, emitters, device)
-                steps.append(
-                    Step(work, bases[name].nbytes * len(users), 4 * copies * bases[name].size, "whole tensors")
-                )
-            execute.run(steps, consume, workers=settings.workers, progress=settings.progress, memory=device.memory())
-            results = [emitter.close() for emitter in emitters]
-        return [
-            replace(_measured(summary, surgery, tally, settings), **result)
-            for summary, surgery, tally, result in zip(summaries, surgeries, tallies, results, strict=True)
-        ]
+    with joined(settings.distributed) as ranks:
+        device = choose(settings.device, operations, ranks)
+        require_one_plan(emitters, destinations, ranks)
+        with ExitStack() as staged, ExitStack() as files, device.ready():
+            open_all(emitters, destinations, staged, files, ranks)
+            steps = _steps(emitters, layers, device)
+            execute.run(steps, consume, workers=settings.workers, progress=settings.progress, ranks=ranks)
+            if not ranks.leads:
+                files.close()  # A network file system sends a client's writes when it closes the file.
+            if ranks.gather():
+                summaries = [
+                    replace(_measured(summary, emitter.surgery, tally, settings), **emitter.close())
+                    for summary, emitter, tally in zip(summaries, emitters, tallies, strict=True)
+                ]
+        with suppress(RankLost) if ranks.leads else nullcontext():  # The output stands, whoever goes now.
+            summaries = ranks.announce(summaries)
+    return summaries
 
 
-def destination(
-    out: PathLike | None, stem: str, target: Checkpoint, inputs: Iterable[Path], *, is_folder: bool = False, force: bool
-) -> Destination | None:
-    """Where the output goes, checked; None for a result in memory."""
-    if out is None and target.form in ("numpy", "torch") and not is_folder:
-        return None
-    if out is not None and not os.fspath(out):
-        raise SurgeryError("-o is empty. Name the output.")
-    path = Path(out).expanduser() if out is not None else Path(stem + ("" if is_folder else ".safetensors"))
-    if path.suffix in WEIGHT_SUFFIXES and (is_folder or path.suffix != ".safetensors"):
-        form = "a folder with its side files: drop the suffix" if is_folder else "a safetensors file: use that suffix"
-        raise SurgeryError(f"{path} would be misnamed. The output is {form}.")
-    place = Destination(path, is_folder, force)
-    place.check(inputs)
-    return place
+class _Layer(NamedTuple):
+    """One tensor's deferred updates, each with its emitter's number."""
+
+    name: str
+    users: list[tuple[int, Deferred]]
+    size: int
+    cost: Cost
+
+
+def _layers(emitters: Sequence[Emitter]) -> list[_Layer]:
+    deferred: dict[str, list[tuple[int, Deferred]]] = {}
+    for index, emitter in enumerate(emitters):
+        for name, update in emitter.deferred().items():
+            deferred.setdefault(name, []).append((index, update))
+    layers = []
+    for name, users in deferred.items():
+        base, first = emitters[users[0][0]].surgery.base(name), users[0][1]
+        # They share the factorizations, and each further one adds a result.
+        cost = first.cost + Cost(4 * base.size * (len(users) - 1))
+        layers.append(_Layer(name, users, base.nbytes * len(users), cost))
+    return layers
+
+
+def _steps(emitters: Sequence[Emitter], layers: Sequence[_Layer], device: Device) -> list[Step[Pieces]]:
+    streamed = [
+        Step(partial(_tagged, index, step), step.size, lane=f"{index} {step.lane}")
+        for index, emitter in enumerate(emitters)
+        for step in emitter.steps()
+    ]
+    return streamed + [
+        device.step(partial(_compute, layer, emitters), layer.size, layer.cost, "whole tensors") for layer in layers
+    ]
 
 
 def _tagged(index: int, step: Step[Piece]) -> Pieces:
     return [(index, step.work())]
 
 
-def _compute(name: str, users: Sequence[tuple[int, Deferred]], emitters: Sequence[Emitter], device: Device) -> Pieces:
-    bench, pieces = Bench(device), []
-    for index, update in users:
+def _compute(layer: _Layer, emitters: Sequence[Emitter], put: Put) -> Pieces:
+    bench, pieces = Bench(put), []
+    for index, update in layer.users:
         outcome = update.compute(bench)
-        piece = emitters[index].finish(name, outcome, bench)
+        piece = emitters[index].finish(layer.name, outcome, bench)
         pieces += [(index, piece), (index, Piece(outcome.tally))]
     return pieces
 
 
-def _planned(surgery: Surgery, settings: Settings, out: Path | None) -> Summary:
+def _planned(emitter: Emitter, out: Path | None) -> Summary:
+    surgery, settings = emitter.surgery, emitter.settings
     touched = {*surgery.updates, *surgery.baggage.whole, *surgery.baggage.new_rows}
     changed = len(touched & surgery.target.tensors.keys())
     copied = len(surgery.target.tensors) - changed if settings.emit == "checkpoint" else 0
-    operation, options, notes = (
-        surgery.record.get("operation", ""),
-        surgery.record.get("options", {}),
-        surgery.baggage.notes,
-    )
+    operation, options = surgery.record.get("operation", ""), surgery.record.get("options", {})
+    notes = surgery.baggage.notes + emitter.notes
     return Summary(
         operation, out, changed, copied, len(touched) - changed, options, notes=notes, dry_run=settings.dry_run
     )

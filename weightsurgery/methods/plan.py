@@ -14,20 +14,21 @@ from weightsurgery.checkpoint.model import Checkpoint
 from weightsurgery.checkpoint.tensor import Tensor
 from weightsurgery.checkpoint.writer import FileWriter, MemoryWriter, Slot, Writer
 from weightsurgery.engine import stream
-from weightsurgery.engine.device import Device
+from weightsurgery.engine.cost import Cost
 from weightsurgery.engine.execute import Step
 from weightsurgery.engine.stream import Tally
+from weightsurgery.linalg.arrays import Put
 from weightsurgery.methods.options import Settings
 from weightsurgery.residual.transfer import Baggage
 from weightsurgery.residual.transport import Layer
-from weightsurgery.residual.updates import AdapterLayer, LowRank, Update
+from weightsurgery.residual.updates import AdapterLayer, Update
 
 
 class Bench:
     """Where one tensor's linear algebra is done. Surgeries that run together share its layers."""
 
-    def __init__(self, device: Device) -> None:
-        self.put = device.put
+    def __init__(self, put: Put) -> None:
+        self.put = put
         self._layers: dict[tuple[str, str], Layer] = {}
 
     def layer(self, source: Tensor, target: Tensor) -> Layer:
@@ -44,21 +45,14 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Deferred:
-    """An update that needs its whole tensor at once."""
+    """An update that takes passes over its whole tensor before any of it can be written."""
 
     compute: Callable[[Bench], Outcome]
-    copies: int = 8
-    """How many float32 copies of the tensor that takes."""
-    algebra: bool = True
-    """Whether a GPU would speed it up."""
+    cost: Cost
 
     @classmethod
     def of(cls, update: "Tensor | Deferred") -> "Deferred":
-        return (
-            update
-            if isinstance(update, Deferred)
-            else cls(lambda _: Outcome(update), 4, not isinstance(update, LowRank))
-        )
+        return update if isinstance(update, Deferred) else cls(lambda _: Outcome(update), Cost())
 
 
 @dataclass(frozen=True)
@@ -93,7 +87,8 @@ class Piece:
     """What a step hands back: its figures, and whatever must then be done in order."""
 
     tally: Tally = field(default_factory=Tally)
-    then: Callable[[], object] | None = None
+    then: Callable[[Any], object] | None = None
+    """Called with the leading rank's emitter, so it must pickle."""
 
 
 class Emitter(ABC):
@@ -106,8 +101,8 @@ class Emitter(ABC):
         self.surgery, self.settings = surgery, settings
 
     @abstractmethod
-    def open(self, stack: ExitStack, draft: Path | None) -> None:
-        """Start the output at `draft`, or in memory."""
+    def open(self, stack: ExitStack, draft: Path | None, *, guest: bool = False) -> None:
+        """Start the output at `draft`, or in memory. A `guest` joins one that the leading rank has started."""
 
     @abstractmethod
     def steps(self) -> list[Step[Piece]]:
@@ -130,12 +125,10 @@ def open_writer(
     path: Path | None,
     slots: Mapping[str, Slot],
     metadata: Mapping[str, str],
-    spare: int = 0,
-    prefix: str = "",
+    **layout: Any,
 ) -> Writer:
-    return (
-        stack.enter_context(FileWriter(path, slots, metadata, spare, prefix)) if path else MemoryWriter(slots, metadata)
-    )
+    """`layout` is for `FileWriter`."""
+    return stack.enter_context(FileWriter(path, slots, metadata, **layout)) if path else MemoryWriter(slots, metadata)
 
 
 def chunk_steps(tensor: Tensor, work: Callable[[int, int], Piece], lane: str = "") -> list[Step[Piece]]:

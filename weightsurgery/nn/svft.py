@@ -19,6 +19,7 @@ from weightsurgery.linalg import bands
 from weightsurgery.linalg.svd import gauge_fixed_svd
 from weightsurgery.nn.names import disk_names
 from weightsurgery.residual import native
+from weightsurgery.residual.matrices import upright
 from weightsurgery.residual.model import Residual
 from weightsurgery.residual.updates import Band, Update
 
@@ -34,12 +35,13 @@ class BandUpdate(torch.nn.Module):
 
     def __init__(self, weight: torch.Tensor, off_diag: int) -> None:
         super().__init__()
-        basis = gauge_fixed_svd(wrap(weight, "A weight").matrix())
+        basis = gauge_fixed_svd(upright(wrap(weight, "A weight")))
+        u, v = basis.sides
         self.off_diag, k = off_diag, len(basis.s)
         dtype = torch.promote_types(weight.dtype, torch.float32)
         rows, columns = bands.band_indices(k, off_diag)
         self.register_buffer("places", torch.tensor(rows * k + columns, device=weight.device), persistent=False)
-        for name, factor in (("u", basis.u), ("vt", basis.vt)):
+        for name, factor in (("u", u.whole()), ("vt", v.whole().T)):
             self.register_buffer(
                 name, torch.tensor(factor, dtype=dtype, device=weight.device).contiguous(), persistent=False
             )
@@ -104,7 +106,7 @@ class SVFT:
         for own, layer in self.layers.items():
             stored, source = self._disk[own], wrap(self._weights[own], own)
             entries = wrap(layer.band, f"The band of {own}").matrix().reshape(-1)
-            basis = gauge_fixed_svd(source.matrix())
+            basis = gauge_fixed_svd(upright(source))
             if basis.reproducible:
                 updates[stored] = Band.of(source, basis, entries, layer.off_diag)
             else:
@@ -118,8 +120,7 @@ class SVFT:
 
     def save(self, path: PathLike, *, name: str | None = None, force: bool = False) -> None:
         """Write the residual file."""
-        destination = Destination(Path(path), force=force, precious=True)
-        destination.check()
+        destination = Destination(Path(path), force=force, precious=True).check()
         native.save(self.residual(name or Path(path).stem), destination)
 
     def remove(self, *, merge: bool = False) -> None:

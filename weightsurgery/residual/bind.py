@@ -82,7 +82,7 @@ class _Binder:
                 self.replaced |= {names[1]} if name in residual.replaced or self.selection.copies(*names) else set()
             else:
                 self.problems += homeless([name], residual.label, source, ", fill in with --over,", len(self.problems))
-        for name in source.tensors.keys() - homes.values() if self.selection.copy else ():
+        for name in sorted(source.tensors.keys() - homes.values()) if self.selection.copy else ():
             if self.selection.copies(name, self.also_called.get(name, name)):  # The fine-tune left it as it was.
                 self.whole[name] = source.tensors[name]
                 self.replaced.add(name)

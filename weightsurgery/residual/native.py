@@ -14,12 +14,12 @@ from weightsurgery.checkpoint.model import RECORD_KEY, Checkpoint
 from weightsurgery.checkpoint.precision import FLOATS
 from weightsurgery.checkpoint.sidefiles import SideChange, without_paths
 from weightsurgery.checkpoint.staging import Destination
-from weightsurgery.checkpoint.tensor import MemoryTensor, Tensor, is_matrix
+from weightsurgery.checkpoint.tensor import MemoryTensor, Tensor, is_matrix, matrix_shape
 from weightsurgery.checkpoint.writer import write_file
 from weightsurgery.errors import SurgeryError
 from weightsurgery.linalg.bands import band_size
 from weightsurgery.residual.model import NewRows, Residual
-from weightsurgery.residual.updates import PROBES, AdapterLayer, Band, Dense, LowRank, Update, matrix_shape
+from weightsurgery.residual.updates import PROBES, AdapterLayer, Band, Dense, LowRank, Update
 
 FORMAT = 1
 Parts = dict[str, Tensor]

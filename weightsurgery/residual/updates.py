@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from weightsurgery.checkpoint.views import Scaled, View
 from weightsurgery.errors import SurgeryError
 from weightsurgery.linalg import bands
 from weightsurgery.linalg.arrays import Array, energy, like, to_numpy
+from weightsurgery.linalg.panels import Panels
 from weightsurgery.linalg.svd import Basis
 
 PROBES = 4
@@ -69,6 +71,9 @@ class LowRank(Tensor):
         """An update from computed factors, with the label, shape and adapter layer of `model`."""
         factors = (MemoryTensor(model.label, to_numpy(factor)) for factor in (left, right))
         return cls(model.label, model.shape, next(factors), next(factors), getattr(model, "layer", None))
+
+    def __reduce__(self) -> tuple[Any, tuple[Any, ...]]:
+        return LowRank, (self.label, self.shape, self.left, self.right, self.layer)
 
     @property
     def parts(self) -> tuple[Tensor, ...]:
@@ -128,14 +133,14 @@ class Band:
     def of(cls, source: Tensor, basis: Basis, entries: Array, off_diag: int) -> "Band":
         """The band with these entries in the basis of `source`."""
         stored = to_numpy(entries).astype(np.float32)
-        probe = _probe(basis, bands.to_matrix(like(stored, basis.s), len(basis.s), off_diag), probe_vectors)
+        probe = _probe(basis, bands.to_matrix(like(stored, basis.short), len(basis.s), off_diag), probe_vectors)
         return cls(source.label, source.shape, stored, off_diag, probe, exact_digest(source))
 
     def core(self, basis: Basis, source: Tensor) -> Array:
         """C as a (k, k) matrix, once the probe shows that `basis` is the one that the band was made in."""
         if self.entries.size != bands.band_size(len(basis.s), self.off_diag):
             raise self.other_source(source)
-        core = bands.to_matrix(like(self.entries.astype(np.float64), basis.s), len(basis.s), self.off_diag)
+        core = bands.to_matrix(like(self.entries, basis.short), len(basis.s), self.off_diag)
         error = _probe(basis, core, self.vectors) - self.probe
         if not np.mean(error**2) <= self.tolerance**2 * energy(self.entries):
             if self.digest is None:
@@ -157,8 +162,9 @@ def wrong_source(label: str, source: Tensor) -> str:
 
 
 def _probe(basis: Basis, core: Array, vectors: ProbeVectors) -> Values:
-    y, x = (like(side, core) for side in vectors(basis.u.shape[0], basis.vt.shape[1]))
-    return to_numpy(((y @ basis.u @ core) * (x @ basis.vt.T)).sum(1))
+    u, v = basis.sides
+    y, x = (Panels.of(like(side.T, core)) for side in vectors(u.shape[0], v.shape[0]))
+    return to_numpy(((y.inner(u) @ core) * x.inner(v)).sum(1)).astype(np.float64)
 
 
 Update = Tensor | Band
@@ -177,10 +183,6 @@ def scaled(update: Update, factor: float) -> Update:
 
 def kind_of(update: Update) -> str:
     return "band" if isinstance(update, Band) else "lowrank" if isinstance(update, LowRank) else "dense"
-
-
-def matrix_shape(shape: Shape) -> tuple[int, int]:
-    return shape[0], int(np.prod(shape[1:]))
 
 
 def same_update(first: Update | None, second: Update | None) -> bool:

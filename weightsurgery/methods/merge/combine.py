@@ -9,7 +9,7 @@ import numpy as np
 from weightsurgery.checkpoint.precision import Values
 from weightsurgery.checkpoint.tensor import BLOCK, MemoryTensor, Tensor, spans
 from weightsurgery.checkpoint.views import View
-from weightsurgery.linalg.arrays import Array, double, like, namespace, to_numpy
+from weightsurgery.linalg.arrays import Array, Put, double, like, namespace, to_numpy
 from weightsurgery.linalg.procrustes import nearest_orthogonal
 
 # In an update found by subtracting float32 weights, directions weaker than this share of the strongest are rounding.
@@ -121,7 +121,7 @@ def _strong_svd(matrix: Array, most: int | None = None) -> tuple[Array, Array, A
     return u[:, :rank], s[:rank], vt[:rank]
 
 
-def task_singular_vectors(updates: Sequence[Tensor], put: Callable[[Values], Array]) -> Tensor:
+def task_singular_vectors(updates: Sequence[Tensor], put: Put) -> Tensor:
     """TSV-Merge: each of N updates keeps its leading k/N directions; all left vectors are made orthogonal, and
     all right.
     """
@@ -133,7 +133,7 @@ def task_singular_vectors(updates: Sequence[Tensor], put: Callable[[Values], Arr
     return _like(first, (nearest_orthogonal(u) * s) @ nearest_orthogonal(vt) if len(s) else u @ vt)
 
 
-def isotropic(total: Tensor, put: Callable[[Values], Array]) -> Tensor:
+def isotropic(total: Tensor, put: Put) -> Tensor:
     """Iso-C: the summed update with each of its singular values replaced by their mean."""
     u, s, vt = _strong_svd(put(total.matrix()))
     return _like(total, u @ vt * (s.sum() / max(1, len(s))))

@@ -14,6 +14,7 @@ from weightsurgery.checkpoint.names import block_of
 from weightsurgery.checkpoint.selection import Selection
 from weightsurgery.checkpoint.tensor import Tensor, is_matrix
 from weightsurgery.checkpoint.views import Scaled, Sum, Zeros
+from weightsurgery.engine.cost import Cost, factoring, total
 from weightsurgery.engine.stream import Tally
 from weightsurgery.errors import SurgeryError
 from weightsurgery.methods.merge import combine, sparsify
@@ -193,10 +194,9 @@ def merged(surgeries: Sequence[Surgery], recipe: Recipe, seed: int, selection: S
         if method in ("linear", "task_arithmetic") and len(streams) == len(filled) and not by_class:
             updates[name] = mix.combined(streams)
         else:
-            copies = sum(part.copies if isinstance(part, Deferred) else 0 for part in filled) + (16 if spectral else 1)
-            updates[name] = Deferred(
-                partial(_compute, mix, filled, by_class), copies, spectral or len(streams) < len(filled)
-            )
+            cost = total(Deferred.of(part).cost for part in filled) + Cost(base.size)
+            cost += factoring(base, 2 * len(filled)) if spectral else Cost()
+            updates[name] = Deferred(partial(_compute, mix, filled, by_class), cost)
     return replace(
         whole,
         updates=updates,

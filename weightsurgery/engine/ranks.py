@@ -1,0 +1,89 @@
+"""The processes of a torchrun job that share one plan. Rank 0 leads: it stages the output and publishes it."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from weightsurgery.errors import SurgeryError, need
+
+Message = TypeVar("Message")
+
+# A rank that dies closes its sockets, which the others see at once. This only has to outlast the slowest layer.
+_PATIENCE = timedelta(hours=12)
+
+
+class RankLost(SurgeryError):
+    """Another process stopped, so its part of the work is missing."""
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """By default, one process alone."""
+
+    rank: int = 0
+    count: int = 1
+    place: int = 0
+    """This process's number among those on its machine."""
+    here: int = 1
+    """The processes on its machine."""
+    _group: list[Any] = field(default_factory=list)
+    """The one reference to the process group, whose sockets close only when that goes."""
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def _call(self, function: str, *arguments: Any, **options: Any) -> None:
+        import torch.distributed
+
+        with contextlib.suppress(RuntimeError):
+            getattr(torch.distributed, function)(*arguments, **options, group=self._group[0])
+            return
+        # Raised outside the handler, since torch's traceback holds the group.
+        raise RankLost("Another rank stopped, so no output was written. Its own message gives the cause.")
+
+    def report(self, message: object) -> None:
+        """Send a message to the leader."""
+        self._call("send_object_list", [message], dst=0)
+
+    def hear(self, rank: int) -> Any:
+        """As the leader: that rank's next message."""
+        box = [None]
+        self._call("recv_object_list", box, src=rank)
+        return box[0]
+
+    def gather(self, message: object = None) -> list[Any]:
+        """For the leader, every rank's message once all have come this far. The others get none."""
+        if self.leads:
+            return [message, *map(self.hear, range(1, self.count))]
+        self.report(message)
+        return []
+
+    def announce(self, message: Message) -> Message:
+        """The leader's message, on every rank."""
+        box = [message]
+        if self.count > 1:
+            self._call("broadcast_object_list", box, src=0)
+        return box[0]
+
+
+@contextlib.contextmanager
+def joined(distributed: bool) -> Iterator[Ranks]:
+    """Leaving the block, for whatever reason, tells the other ranks that this one has gone."""
+    if not distributed:
+        yield Ranks()
+        return
+    group = need("torch.distributed", extra="torch", purpose="--distributed")
+    if not group.is_initialized():
+        if not {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
+            raise SurgeryError("--distributed needs the ranks of a launcher. Run: torchrun ... -m weightsurgery ...")
+        group.init_process_group("gloo", timeout=_PATIENCE)
+    place, here = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    own = [group.new_group(backend="gloo", timeout=_PATIENCE)]
+    try:
+        yield Ranks(group.get_rank(), group.get_world_size(), place, here, own)
+    finally:
+        group.destroy_process_group(own.pop())
