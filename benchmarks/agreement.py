@@ -9,8 +9,7 @@ import torch
 import transformers
 
 from benchmarks import mergekit
-from benchmarks.speed import largest_difference
-from benchmarks.timing import WS, measure
+from benchmarks.timing import WS, largest_difference, measure
 
 _WEIGHTS = [
     [0.2, 1, 0.5],

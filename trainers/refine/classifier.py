@@ -84,8 +84,9 @@ class ClassifierLesson(Lesson):
 
     def _loss(self, found: Tensor, wanted: Tensor) -> Tensor:
         if self._exclusive:
-            found, wanted = ((logits / self.settings.temperature).log_softmax(-1) for logits in (found, wanted))
-            return functional.kl_div(found, wanted, reduction="batchmean", log_target=True)
+            return functional.kl_div(
+                found.log_softmax(-1), wanted.log_softmax(-1), reduction="batchmean", log_target=True
+            )
         return functional.mse_loss(found, wanted)
 
     def losses(self, indices: Sequence[int]) -> Mapping[str, Tensor]:

@@ -29,8 +29,6 @@ class Answer(NamedTuple):
     choices: Tensor
     """For each token, the likeliest candidates; (tokens, kept)."""
     odds: Tensor
-    """Their probabilities at `temperature`."""
-    temperature: float = 1.0
 
 
 class LanguageLesson(Lesson):
@@ -88,7 +86,7 @@ class LanguageLesson(Lesson):
         tokens: list[list[int]] = [[] for _ in prompts]
         for _ in range(self.settings.max_new_tokens):
             output = model(ids, attention_mask=mask, position_ids=positions, logits_to_keep=1, **{keyword: cache})
-            logits = output.logits[:, -1].float() / self.settings.temperature
+            logits = output.logits[:, -1].float()
             odds, choices = logits.softmax(-1).topk(min(_KEPT, logits.shape[-1]))
             for index, own, chances in zip(active, choices.cpu(), odds.cpu(), strict=True):
                 steps[index].append((own, chances))
@@ -102,10 +100,7 @@ class LanguageLesson(Lesson):
             active, ids, positions = [active[row] for row in rows], choices[going, :1], positions[going, -1:] + 1
             mask = torch.nn.functional.pad(mask[going], (0, 1), value=1)
         stacked = [[torch.stack(part) for part in zip(*kept, strict=True)] for kept in steps]
-        return [
-            Answer(own, choices, odds, self.settings.temperature)
-            for own, (choices, odds) in zip(tokens, stacked, strict=True)
-        ]
+        return [Answer(own, choices, odds) for own, (choices, odds) in zip(tokens, stacked, strict=True)]
 
     def enrol(self, student: Checkpoint) -> None:
         teachers_prompts = self._prompts
@@ -145,8 +140,7 @@ class LanguageLesson(Lesson):
                 ids, attention_mask=mask, position_ids=positions, use_cache=False, logits_to_keep=max(counts)
             )
         answered = torch.arange(max(counts), 0, -1, device=device) <= torch.tensor(counts, device=device)[:, None]
-        temperatures = torch.tensor([[a.temperature] for a in answers for _ in a.tokens], device=device).view(-1, 1)
-        logs = (output.logits[answered] / temperatures).log_softmax(-1)
+        logs = output.logits[answered].float().log_softmax(-1)
         choices = pad_sequence([row for answer in answers for row in answer.choices], batch_first=True).to(device)
         odds = pad_sequence([row for answer in answers for row in answer.odds], batch_first=True).to(device)
         loss = _divergence(odds, logs.gather(1, choices)) / max(1, len(logs))

@@ -12,8 +12,6 @@ class RefineSettings(Schedule, frozen=True):
     warmup_steps: int = Field(default=10, ge=0)
     clip: float | None = Field(default=1, gt=0)
     precision: Precision = "fastest"
-    temperature: float = Field(default=2, ge=1)
-    """Both models' logits are divided by it, so that the teacher's second choices teach too."""
     held_out: float = Field(default=0.1, gt=0, lt=1)
     """The share of the samples that measures agreement, 256 at the most."""
     patience: int = Field(default=2, ge=1)

@@ -219,15 +219,11 @@ class _Binder:
             twins = ties.twins(self.source, name)
             for twin in twins:
                 self.updates.setdefault(twin, Zeros(tensor) if apart or twin in self.unchanged else self.updates[name])
-            tied_table = ties.ties_embeddings(self.source.config) and ties.is_token_table(
-                name, tensor, self.source.config
-            )
-            both_saved = (
-                sum(self._saved_apart(n) and t.shape[1:] == tensor.shape[1:] for n, t in self.residual.whole.items())
-                > 1
-            )
-            if apart and tied_table and not twins and not both_saved:
-                self._untie_head(name, tensor)
+            config = self.source.config
+            if apart and not twins and ties.ties_embeddings(config) and ties.is_token_table(name, tensor, config):
+                alike = [other for other, saved in self.residual.whole.items() if saved.shape[1:] == tensor.shape[1:]]
+                if sum(map(self._saved_apart, alike)) < 2:
+                    self._untie_head(name, tensor)
 
     def _untie_head(self, name: str, tensor: Tensor) -> None:
         plan = blueprint(self.source.config)
