@@ -31,23 +31,25 @@ def pair(
 
     def worth_asking(found: Mapping[str, str]) -> bool:
         left = [name for name in sought if name not in found and is_weight(name, theirs.tensors[name])]
-        left = [name for name in left if not ties.stand_in(name, theirs, ours, dict(found))]
+        stand_ins = ties.StandIns(theirs, ours, found)
+        left = [name for name in left if not stand_ins.of(name)]
         return bool(left) and (needed is not None or not found or bool(look_alikes(left, theirs, ours, found.values())))
 
     matching = match(theirs.tensors, ours, renames=renames, config=theirs.config, worth_asking=worth_asking)
     forward = dict(matching.pairs)
     backward = {mine: name for name, mine in forward.items()}
     pairs, tied = {name: [mine] for name, mine in forward.items()}, set()
+    stand_ins = ties.StandIns(theirs, ours, forward)
     for name in sought:
-        if name not in forward and (stored := ties.stand_in(name, theirs, ours, forward)):
+        if name not in forward and (stored := stand_ins.of(name)):
             pairs[name] = [stored]
             tied.add(name)
             backward.setdefault(stored, name)
     shapes = {theirs.tensors[name].shape[1:] for name in sought}
-    wanted = {mine: name for mine, name in backward.items() if name in sought}
+    stand_ins = ties.StandIns(ours, theirs, {mine: name for mine, name in backward.items() if name in sought})
     for mine, tensor in ours.tensors.items():
         if mine not in backward and tensor.shape[1:] in shapes and is_weight(mine, tensor):
-            owner = ties.stand_in(mine, ours, theirs, wanted)
+            owner = stand_ins.of(mine)
             if owner is not None and owner in sought:
                 pairs.setdefault(owner, []).append(mine)
     return Pairing(pairs, tied, matching.spell, matching.how)

@@ -1,14 +1,14 @@
 """Tied weights, which one input stores once and another twice or under another name."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Mapping
 
 import numpy as np
 
 from weightsurgery.checkpoint.compare import RELATED, direction, same_values
 from weightsurgery.checkpoint.documents import Document
 from weightsurgery.checkpoint.model import Checkpoint
-from weightsurgery.checkpoint.tensor import Tensor, is_matrix
+from weightsurgery.checkpoint.tensor import Shape, Tensor, is_matrix
 from weightsurgery.checkpoint.views import Rows, row_count
 
 _TOKEN_TABLE = re.compile(
@@ -58,25 +58,48 @@ def twins(checkpoint: Checkpoint, name: str) -> list[str]:
     return sorted(other for other in found - {name} if other in checkpoint.tensors)
 
 
-def stand_in(name: str, owner: Checkpoint, other: Checkpoint, pairs: dict[str, str]) -> str | None:
-    """The tensor of `other` that is tied to one which only `owner` stores under `name`.
+class StandIns:
+    """Finds the tensor of `other` that is tied to one which only `owner` stores under some name.
 
     `pairs` gives `other`'s name for each of `owner`'s that was matched.
     """
-    tensor = owner.tensors[name]
-    if name in other.aliases:
-        return other.aliases[name]
-    if len(tensor.shape) == 2 and is_matrix(tensor.shape) and is_token_table(name, tensor, owner.config):
-        table = _only_embedding(other, tensor)
-        if table and (ties_embeddings(other.config) or not other.config):
-            known_head = bool(other.config) and bool(_OUTPUT_HEAD.search(name))
-            if _same_table(tensor, other.tensors[table], trust=known_head):
-                return table
-    if text_setting(other.config, "tie_word_embeddings") is False and is_token_table(name, tensor, owner.config):
-        return None
-    return next(
-        (pairs[twin] for twin in _equal_to(owner, name, pairs) if _could_be_tied(name, twin, owner, other)), None
-    )
+
+    def __init__(self, owner: Checkpoint, other: Checkpoint, pairs: Mapping[str, str]) -> None:
+        self._owner, self._other, self._pairs = owner, other, pairs
+        self._by_kind: dict[tuple[Shape, str], list[str]] = {}
+        for name in pairs:
+            self._by_kind.setdefault((owner.tensors[name].shape, owner.tensors[name].dtype), []).append(name)
+        self._by_start: dict[tuple[Shape, str], dict[bytes, list[str]]] = {}
+
+    def of(self, name: str) -> str | None:
+        owner, other, tensor = self._owner, self._other, self._owner.tensors[name]
+        if name in other.aliases:
+            return other.aliases[name]
+        if len(tensor.shape) == 2 and is_matrix(tensor.shape) and is_token_table(name, tensor, owner.config):
+            table = _only_embedding(other, tensor)
+            if table and (ties_embeddings(other.config) or not other.config):
+                known_head = bool(other.config) and bool(_OUTPUT_HEAD.search(name))
+                if _same_table(tensor, other.tensors[table], trust=known_head):
+                    return table
+        if text_setting(other.config, "tie_word_embeddings") is False and is_token_table(name, tensor, owner.config):
+            return None
+        equal = (twin for twin in self._candidates(name) if same_values(owner.tensors[twin], tensor))
+        return next((self._pairs[twin] for twin in equal if _could_be_tied(name, twin, owner, other)), None)
+
+    def _candidates(self, name: str) -> list[str]:
+        """The matched tensors that start with the same values. Of a constant tensor, only its known twins."""
+        tensors, tensor = self._owner.tensors, self._owner.tensors[name]
+        kind, count = (tensor.shape, tensor.dtype), min(tensor.size, 64)
+        if kind not in self._by_kind or count < 2:
+            return []
+        if kind not in self._by_start:
+            self._by_start[kind] = {}
+            for each in self._by_kind[kind]:
+                self._by_start[kind].setdefault(tensors[each].raw(0, count).tobytes(), []).append(each)
+        found = self._by_start[kind].get(tensor.raw(0, count).tobytes(), [])
+        if found and np.isnan(direction(tensor, centred=True)).any():
+            return [twin for twin in twins(self._owner, name) if twin in self._pairs]
+        return found
 
 
 def _only_embedding(checkpoint: Checkpoint, like: Tensor) -> str | None:
@@ -92,16 +115,6 @@ def _same_table(first: Tensor, second: Tensor, *, trust: bool) -> bool:
     return 2 * fewer > more and (
         trust or float(direction(Rows((first, rows))) @ direction(Rows((second, rows)))) > RELATED
     )
-
-
-def _equal_to(checkpoint: Checkpoint, name: str, among: Collection[str]) -> list[str]:
-    tensor = checkpoint.tensors[name]
-    candidates = [other for other in among if checkpoint.tensors[other].shape == tensor.shape]
-    if not candidates or tensor.size < 2:
-        return []
-    equal = [other for other in candidates if same_values(checkpoint.tensors[other], tensor)]
-    constant = bool(equal) and np.isnan(direction(tensor, centred=True)).any()
-    return [other for other in equal if not constant or other in twins(checkpoint, name)]
 
 
 def _could_be_tied(name: str, twin: str, owner: Checkpoint, other: Checkpoint) -> bool:

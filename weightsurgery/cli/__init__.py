@@ -1,5 +1,7 @@
 """The `ws` command. Only this package prints or exits, and it imports nothing heavier than click until it runs."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -66,4 +68,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     # OpenBLAS's idle threads otherwise spin for a while after start-up, on the cores that the workers need.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+    # A plan is many small objects that all stay alive, and the default threshold has them searched over and over.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     ws(prog_name="ws")

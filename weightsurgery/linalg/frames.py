@@ -7,7 +7,7 @@ import numpy as np
 
 from weightsurgery.linalg.arrays import Array, failures, like, namespace
 from weightsurgery.linalg.panels import Panels, gram, multiply
-from weightsurgery.linalg.svd import RANK_TOLERANCE, exact_gram, sharpened, spectrum_of_gram
+from weightsurgery.linalg.svd import present_spectrum
 
 
 @dataclass(frozen=True)
@@ -42,10 +42,8 @@ def cholesky_frame(tall: Panels, model: Array) -> Frame | None:
 
 def singular_frame(tall: Panels) -> Frame:
     """For any rank and condition, in float64, and up to the numerical rank."""
-    s, v = spectrum_of_gram(exact_gram(tall))
-    s, v = sharpened(tall, s, v, s < 0.03 * s[0])
-    present = s > RANK_TOLERANCE * s[0]
-    return Frame(tall, v[:, present] / s[present])
+    s, v = present_spectrum(tall)
+    return Frame(tall, v / s)
 
 
 def largest_eigenvalue(apply: Callable[[Array], Array], model: Array) -> float:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from weightsurgery.linalg.arrays import Array, double, empty, energy, identity, namespace
 from weightsurgery.linalg.frames import Frame, cholesky_frame, largest_eigenvalue, singular_frame
 from weightsurgery.linalg.panels import Panels, gram, multiply
-from weightsurgery.linalg.svd import RANK_TOLERANCE
+from weightsurgery.linalg.svd import RANK_TOLERANCE, present_spectrum
 
 
 @dataclass(frozen=True)
@@ -64,9 +64,9 @@ def carry(basis: Panels, target: Panels, *, project: bool = False) -> Carriage |
 
 def nearest_orthogonal(matrix: Array) -> Array:
     """argmin ‖Q − matrix‖ over Q with orthonormal columns or rows. Directions that the matrix lacks are left out."""
-    u, s, vt = namespace(matrix).linalg.svd(matrix, full_matrices=False)
-    present = s > RANK_TOLERANCE * s[0]
-    return u[:, present] @ vt[present]
+    tall = Panels.upright(matrix)
+    s, v = present_spectrum(tall)
+    return tall.restored(tall.times(multiply(v / s, v.T)))
 
 
 def _precisions(source: Panels, target: Panels) -> list[Array]:

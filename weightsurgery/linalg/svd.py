@@ -96,6 +96,14 @@ def sharpened(tall: Panels, s: Array, v: Array, weak: Array) -> tuple[Array, Arr
     return s, v
 
 
+def present_spectrum(tall: Panels) -> tuple[Array, Array]:
+    """Singular values and right vectors up to the numerical rank, in float64."""
+    s, v = spectrum_of_gram(exact_gram(tall))
+    s, v = sharpened(tall, s, v, s < 0.03 * s[0])
+    present = s > RANK_TOLERANCE * s[0]
+    return s[present], v[:, present]
+
+
 def _through_gram(tall: Panels, model: Array) -> Basis | None:
     """The same basis several times faster, where a bound on the error shows that it is the same."""
     s, short = spectrum_of_gram(exact_gram(tall))

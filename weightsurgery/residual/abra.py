@@ -76,7 +76,7 @@ def sketch_vectors(layer: str, rows: int, columns: int) -> tuple[Values, Values]
     return _torch_normals(generator, _SKETCHES * rows).reshape(_SKETCHES, rows), x
 
 
-def _torch_normals(generator: np.random.RandomState, count: int) -> Values:
+def _torch_normals(generator: "np.random.RandomState", count: int) -> Values:
     """What torch.randn draws from the same Mersenne Twister: Box–Muller in groups of 16, the last group drawn anew."""
 
     def uniforms(size: int) -> Values:

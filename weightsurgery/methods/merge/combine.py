@@ -7,10 +7,13 @@ from itertools import combinations
 import numpy as np
 
 from weightsurgery.checkpoint.precision import Values
-from weightsurgery.checkpoint.tensor import BLOCK, MemoryTensor, Tensor, spans
-from weightsurgery.checkpoint.views import View
-from weightsurgery.linalg.arrays import Array, Put, double, like, namespace, to_numpy
+from weightsurgery.checkpoint.tensor import BLOCK, Tensor, spans
+from weightsurgery.checkpoint.views import View, Zeros
+from weightsurgery.linalg.arrays import Array, Put, namespace
+from weightsurgery.linalg.panels import Panels, multiply
 from weightsurgery.linalg.procrustes import nearest_orthogonal
+from weightsurgery.linalg.svd import exact_gram, spectrum_of_gram
+from weightsurgery.residual.matrices import as_tensor, upright
 
 # In an update found by subtracting float32 weights, directions weaker than this share of the strongest are rounding.
 _NOISE = 1e-5
@@ -83,9 +86,7 @@ def _products(parts: Sequence[Tensor], width: int | None = None) -> Values:
 
 
 def slerp_weights(first: Tensor, second: Tensor, t: float) -> tuple[float, float]:
-    """sin((1 − t)Ω)/sin Ω and sin(tΩ)/sin Ω for the angle Ω between two tensors; 1 − t and t if they are near
-    parallel.
-    """
+    """sin((1 − t)Ω)/sin Ω and sin(tΩ)/sin Ω for the angle Ω between two tensors; 1 − t and t if it is near 0 or π."""
     products = _products([first, second])[0]
     norms = [norm if norm > 1e-8 else 1 for norm in np.sqrt(np.diag(products))]
     cosine = products[0, 1] / (norms[0] * norms[1])
@@ -115,29 +116,34 @@ def model_stock(updates: Sequence[Tensor], *, filter_wise: bool) -> Tensor:
     )
 
 
-def _strong_svd(matrix: Array, most: int | None = None) -> tuple[Array, Array, Array]:
-    u, s, vt = namespace(matrix).linalg.svd(double(matrix), full_matrices=False)
-    rank = int((s[:most] > _NOISE * s[0]).sum())
-    return u[:, :rank], s[:rank], vt[:rank]
+def _strong_directions(tall: Panels, most: int | None = None) -> tuple[Array, Array]:
+    """The singular values above the noise, and their right vectors."""
+    s, v = spectrum_of_gram(exact_gram(tall))
+    strong = namespace(s).arange(int((s[:most] > _NOISE * s[0]).sum()), device=s.device)
+    return s[strong], v[:, strong]
 
 
 def task_singular_vectors(updates: Sequence[Tensor], put: Put) -> Tensor:
-    """TSV-Merge: each of N updates keeps its leading k/N directions; all left vectors are made orthogonal, and
-    all right.
+    """TSV-Merge: each of N updates keeps its leading k/N directions.
+
+    All left vectors are then made orthogonal, and all right ones.
     """
-    first = updates[0]
-    share = max(1, min(first.shape[0], first.size // first.shape[0]) // len(updates))
-    us, values, vts = zip(*(_strong_svd(put(update.matrix()), share) for update in updates), strict=True)
-    xp = namespace(us[0])
-    u, s, vt = xp.concat(us, axis=1), xp.concat(values), xp.concat(vts)
-    return _like(first, (nearest_orthogonal(u) * s) @ nearest_orthogonal(vt) if len(s) else u @ vt)
+    parts = []
+    for update in updates:
+        tall = upright(update, put)
+        s, v = _strong_directions(tall, max(1, tall.shape[1] // len(updates)))
+        parts.append((tall.times(v / s), s, v))
+    long, s, short = (namespace(s).concat(part, axis=-1) for part in zip(*parts, strict=True))
+    parts.clear()
+    if not len(s):
+        return Zeros(updates[0])
+    long = Panels.of(nearest_orthogonal(long), turned=tall.turned)
+    return as_tensor(tall.restored(long.times((nearest_orthogonal(short) * s).T, model=tall.model)), updates[0])
 
 
 def isotropic(total: Tensor, put: Put) -> Tensor:
     """Iso-C: the summed update with each of its singular values replaced by their mean."""
-    u, s, vt = _strong_svd(put(total.matrix()))
-    return _like(total, u @ vt * (s.sum() / max(1, len(s))))
-
-
-def _like(model: Tensor, matrix: Array) -> Tensor:
-    return MemoryTensor(model.label, like(to_numpy(matrix), model.values(0, 0)).reshape(model.shape))
+    tall = upright(total, put)
+    s, v = _strong_directions(tall)
+    levelling = multiply(v * (s.sum() / max(1, len(s)) / s), v.T)
+    return as_tensor(tall.restored(tall.times(levelling, model=tall.model)), total)
