@@ -1,6 +1,7 @@
 """Inputs that name, tie or hold their tensors differently."""
 
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -244,3 +245,21 @@ def test_copy_takes_an_unchanged_tensor_through_a_residual_too():
     )
     with pytest.raises(ws.SurgeryError, match="not its fine-tune"):
         ws.analogy(ws.extract(base=source, tuned=weights(7)).residual, source=source, target=target)
+
+
+def test_planning_reads_in_proportion_to_the_number_of_tensors(monkeypatch):
+    reads, read = [], os.preadv
+    monkeypatch.setattr(os, "preadv", lambda *given: reads.append(1) or read(*given))
+
+    def planned(count):
+        source = weights(shapes={f"expert.{index}.weight": (12, 8) for index in range(2 * count)})
+        trio(source)
+        save("partial.safetensors", dict(list(nudged(source, 3).items())[:count]))
+        save("target.safetensors", dict(list(nudged(source, 4).items())[:count]))
+        reads.clear()
+        for tuned, target in (("tuned", "tgt"), ("partial", "tgt"), ("partial", "target")):
+            paths = {"source": "src", "target": target, "tuned": tuned}
+            ws.analogy(**{role: f"{stem}.safetensors" for role, stem in paths.items()}, out="out", dry_run=True)
+        return len(reads)
+
+    assert planned(400) < 4.2 * planned(100)

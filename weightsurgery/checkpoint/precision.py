@@ -73,12 +73,12 @@ def narrow(values: Values, dtype: str) -> Values:
     """Flat values that fit `dtype`, rounded to it (to nearest, ties to even), in its storage form."""
     if dtype == "BF16":
         bits = values.astype(np.float32, copy=False).view(np.uint32)
-        rounded = bits >> 16
+        halves = np.empty(2 * values.size + 2, np.uint16)
+        rounded = np.right_shift(bits, 16, out=halves[:-2].view(np.uint32))
         rounded &= 1
         rounded += 0x7FFF
         rounded += bits
-        rounded >>= 16
-        return rounded.astype(np.uint16)
+        return halves[1:-1].view(np.uint32).astype(np.uint16)  # As in `widen`, the offset stands in for a shift.
     if dtype == "F16" and values.dtype == np.float32:
         return _to_half(values)
     return values.astype(STORAGE[dtype], copy=False)

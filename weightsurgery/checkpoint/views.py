@@ -50,8 +50,11 @@ class Updated(Sum):
     """Updated(source, update) is the tuned tensor exactly, for the update's own source."""
 
     def values(self, start: int, stop: int) -> Values:
+        update = self.parts[1]
+        if isinstance(update, Difference) and update.dtype == self.dtype:
+            return update.read(0, start, stop)
         values = super().values(start, stop)
-        self.parts[1].restore(values, start, stop)
+        update.restore(values, start, stop)
         return values
 
 

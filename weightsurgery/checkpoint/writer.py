@@ -1,6 +1,7 @@
 """The one place that writes tensors. Their places are fixed first, so any thread can write any part."""
 
 import contextlib
+import ctypes
 import errno
 import math
 import os
@@ -113,6 +114,7 @@ class FileWriter(Writer):
             self._path.parent.mkdir(exist_ok=True)
             with self._path.open("xb") as file:
                 file.truncate(8 + self._room + self._end)
+                _reserve(file.fileno(), 8 + self._room + self._end)
         self._descriptor = os.open(self._path, os.O_WRONLY)
         return self
 
@@ -170,6 +172,17 @@ def write_file(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str,
     ) as writer:
         for name, tensor in tensors.items():
             writer.copy(name, tensor, 0, tensor.size)
+
+
+def _reserve(descriptor: int, size: int) -> None:
+    """Claim the disk space at once, where the file system can: a full disk shows before any work, and writes go faster.
+
+    Where it cannot, as on older NFS, os.posix_fallocate would write to every block instead.
+    """
+    fallocate = getattr(ctypes.CDLL(None, use_errno=True), "fallocate", None)
+    failed = fallocate and fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size))
+    if failed and (code := ctypes.get_errno()) in (errno.ENOSPC, errno.EDQUOT):
+        raise OSError(code, os.strerror(code))
 
 
 @contextlib.contextmanager

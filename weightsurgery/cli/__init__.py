@@ -69,6 +69,6 @@ def main() -> None:
     # OpenBLAS's idle threads otherwise spin for a while after start-up, on the cores that the workers need.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
     # A plan is many small objects that all stay alive, and the default threshold has them searched over and over.
-    gc.set_threshold(100_000)
+    gc.set_threshold(20_000)
     atexit.register(gc.freeze)
     ws(prog_name="ws")

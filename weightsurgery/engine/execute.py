@@ -91,6 +91,18 @@ def gather(steps: Sequence[Step[Result]], *, workers: int | None = None, progres
     return results
 
 
+@contextlib.contextmanager
+def helpers(workers: int | None = None) -> Iterator[None]:
+    """Within the block, this thread can `share` work outside any step, as it does while it plans."""
+    count = (workers or default_workers()) - 1
+    with ThreadPoolExecutor(max(count, 1)) as pool:
+        before = HELPERS.set(pool if count else None)
+        try:
+            yield
+        finally:
+            HELPERS.reset(before)
+
+
 def _do(batch: list[Step[Result]], pool: ThreadPoolExecutor) -> list[Result]:
     HELPERS.set(pool)
     with np.errstate(all="ignore"):  # Results are checked for NaN and Inf where they are written.

@@ -71,17 +71,19 @@ def add(writer: Writer, name: str, base: Tensor, update: Tensor, start: int, sto
     work = precision.STORAGE[precision.working(base.dtype, update.dtype, dtype)]
     total = lost = 0.0
     for low, high in blocks(base, start, stop):
-        before, change = base.values(low, high), update.values(low, high).astype(work, copy=False)
-        result = before + change
+        result, change = (each.values(low, high).astype(work, copy=False) for each in (base, update))
+        size = energy(change)
+        count, weight = _typical(change, size)
+        before = result[:count].copy()
+        result += change
         if own_source:
             update.restore(result, low, high)
         if not precision.fits(result, dtype):
             raise not_finite(base, update, dtype=dtype)
         raw = precision.narrow(result, dtype)
         writer.write(name, low, raw)
-        size = energy(change)
         total += size
-        lost += _rounding(raw, dtype, before, change, size) if size else 0.0
+        lost += weight * energy(precision.widen(raw[:count], dtype) - before - change[:count])
     return Tally(update=total, rounding=lost)
 
 
@@ -105,11 +107,12 @@ def store(
     return Tally(update=total), misses
 
 
-def _rounding(raw: Values, dtype: str, before: Values, change: Values, size: float) -> float:
-    """‖(written − before) − change‖², from the block's start if that is typical of the block, else from all of it."""
-    count, weight = raw.size, 1.0
-    if count > 4 * _SAMPLE:
+def _typical(change: Values, size: float) -> tuple[int, float]:
+    """How many of a block's first values show its loss to rounding, and the weight that makes them stand for all."""
+    if not size:
+        return 0, 0.0
+    if change.size > 4 * _SAMPLE:
         part = energy(change[:_SAMPLE])
-        if 0.8 * size < part * count / _SAMPLE < 1.25 * size:
-            count, weight = _SAMPLE, size / part
-    return weight * energy(precision.widen(raw[:count], dtype) - before[:count] - change[:count])
+        if 0.8 * size < part * change.size / _SAMPLE < 1.25 * size:
+            return _SAMPLE, size / part
+    return change.size, 1.0

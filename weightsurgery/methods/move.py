@@ -10,6 +10,7 @@ from weightsurgery.checkpoint.locate import CheckpointLike
 from weightsurgery.checkpoint.model import Checkpoint, record
 from weightsurgery.checkpoint.tensor import Tensor
 from weightsurgery.engine.cost import factoring
+from weightsurgery.engine.execute import helpers
 from weightsurgery.engine.stream import Tally
 from weightsurgery.errors import SurgeryError
 from weightsurgery.methods.options import Options, Settings, finite_scale, one_of
@@ -131,9 +132,10 @@ def plan_moves(
     """
     surgeries, files = [], None
     for residual in residuals:
-        transfer = line_up(
-            residual, source=source, target=target, selection=settings, files=files, may_be_empty=together
-        )
+        with helpers(settings.workers):
+            transfer = line_up(
+                residual, source=source, target=target, selection=settings, files=files, may_be_empty=together
+            )
         if not settings.allow_unrelated:
             require_related(transfer, source, target)
         surgeries.append(plan_move(transfer, source, target, method, scale, made))

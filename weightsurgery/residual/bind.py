@@ -19,6 +19,7 @@ from weightsurgery.checkpoint.views import Difference, Rows, Updated, Zeros, fil
 from weightsurgery.checkpoint.vocabulary import Table
 from weightsurgery.errors import SurgeryError, refuse_all, some
 from weightsurgery.linalg.arrays import energy
+from weightsurgery.linalg.sharing import share
 from weightsurgery.residual import peft
 from weightsurgery.residual.model import NewRows, Residual
 from weightsurgery.residual.updates import Band, LowRank, Update, same_update, wrong_source
@@ -49,6 +50,7 @@ class _Binder:
         self.untied: dict[str, str] = {}
         self.replaced: set[str] = set()
         self.unchanged: set[str] = set()
+        self.claims: list[tuple[str, Tensor, Update]] = []
         self.left_out: set[Literal["tokens", "labels"]] = set()
         """What the side files describe but the selection leaves behind."""
         self.side = residual.side or sidefiles.changes(source.files, residual.origin.files)
@@ -86,6 +88,7 @@ class _Binder:
             if self.selection.copies(name, self.also_called.get(name, name)):  # The fine-tune left it as it was.
                 self.whole[name] = source.tensors[name]
                 self.replaced.add(name)
+        self._check_sources()
         self._check_added(added, theirs, homes)
         self._follow_ties()
         refuse_all(self.problems)
@@ -189,14 +192,24 @@ class _Binder:
         return None if compare.same_values(tuned, original) else Difference(tuned, original), new
 
     def _checked(self, name: str, update: Update, original: Tensor) -> Update:
-        parent = self.residual.parents.get(name)
         if isinstance(update, Band) and not update.shape and is_matrix(original.shape):
             return replace(update, shape=original.shape)
         if update.shape != original.shape:
             self.problems.append(shape_mismatch(name, original, self.source.label, update, self.residual.label))
-        elif not _is_parent(original, parent, update):
-            self.problems.append(wrong_source(f"{name} in {self.residual.label}", original))
+        else:
+            self.claims.append((name, original, update))
         return update
+
+    def _check_sources(self) -> None:
+        """Each update must have been made for the tensor that it now stands on. For bands that hashes every value."""
+
+        def problem(claim: tuple[str, Tensor, Update]) -> str:
+            name, original, update = claim
+            fits = _is_parent(original, self.residual.parents.get(name), update)
+            return "" if fits else wrong_source(f"{name} in {self.residual.label}", original)
+
+        hashes = any(isinstance(update, Band) for *_, update in self.claims)
+        self.problems += filter(None, share(problem, self.claims) if hashes else map(problem, self.claims))
 
     def _check_added(self, added: Sequence[str], theirs: Checkpoint, homes: Mapping[str, str]) -> None:
         """A tensor that only seems new would leave its real counterpart untuned."""
