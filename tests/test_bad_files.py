@@ -249,3 +249,10 @@ def test_a_flipped_band_entry_fails_its_probe(sound):
     Path("r.safetensors").write_bytes(content)
     with pytest.raises(ws.SurgeryError, match=r"tall\.weight.*corrupt"):
         ws.apply("r.safetensors", base=sound / "src")
+
+
+def test_nan_in_a_source_that_is_also_the_target_is_named():
+    source = weights()
+    tuned, source["tall.weight"][0, 0] = nudged(source, 1), torch.nan
+    with pytest.raises(ws.SurgeryError, match="NaN or Inf"):
+        ws.analogy(source=source, target=source, tuned=tuned)

@@ -170,3 +170,9 @@ def test_live_variances_stay_positive():
         bank.add({"0.running_var": torch.full((2,), 0.3)}, name=name)
     LiveBank(model, "bank").activate("a", "b")
     torch.testing.assert_close(model[0].running_var, torch.full((2,), 0.09))
+
+
+def test_a_foreign_checkpoint_is_not_added(bank):
+    with pytest.raises(ws.SurgeryError, match="other"):
+        bank.add([save("other.safetensors", weights(shapes={"elsewhere.weight": (3, 5)}))])
+    assert len(bank.list()["residuals"]) == len(KINDS)

@@ -10,7 +10,7 @@ import torch
 import weightsurgery as ws
 from tests.builders import assert_same, load, nudged, save, shrink_panels, trio, weights
 from weightsurgery.engine import device as devices
-from weightsurgery.engine import execute
+from weightsurgery.engine import execute, machine
 from weightsurgery.engine.cost import Cost
 from weightsurgery.engine.device import Device, choose
 from weightsurgery.engine.ranks import Ranks
@@ -149,3 +149,28 @@ def test_an_embedding_is_never_held_in_several_copies(monkeypatch, job, copies):
         assert tracemalloc.get_traced_memory()[1] < copies * 4 * source["table.weight"].numel()
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("optional", [False, True])
+def test_a_full_device_gets_no_layer_and_auto_keeps_what_fits_nowhere(optional):
+    device = Device("cpu", "cpu", optional=optional)
+    full, free = device._seats
+    full.room, free.room = 1, 100 << 20
+
+    def work(put):
+        time.sleep(0.01)
+        return getattr(put, "__self__", None)
+
+    seats = execute.gather([device.step(work, 1, Cost(size << 20)) for size in (60, 60, 60, 200)], workers=4)
+    assert seats == [free, free, free, None if optional else free]
+
+
+@pytest.mark.parametrize(
+    ("listing", "file"), [("0::/job/step", "job/memory.max"), ("4:memory:/job", "memory/job/memory.limit_in_bytes")]
+)
+def test_a_schedulers_memory_limit_counts(monkeypatch, listing, file):
+    Path(file).parent.mkdir(parents=True)
+    Path(file).write_text("12345\n"), Path("memory.max").write_text("max\n"), Path("groups").write_text(listing)
+    monkeypatch.setattr(machine, "_GROUPS", Path("groups"))
+    monkeypatch.setattr(machine, "_LIMITS", Path())
+    assert machine.machine_memory() == 12345

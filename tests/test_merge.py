@@ -274,3 +274,14 @@ def test_variances_stay_positive_and_heads_of_different_tasks_are_not_averaged()
         )
     with pytest.raises(ws.SurgeryError, match="different labels"):
         ws.merge(["a", "b"], method="ties", base="base")
+
+
+@pytest.mark.parametrize("method", ["dare_ties", "della"])
+def test_random_merges_keep_tied_weights_tied(method):
+    base = weights(shapes={"model.embed_tokens.weight": (50, 8), "model.fc.weight": (8, 8)})
+    for name, state in {"base": base, "one": nudged(base, 1), "two": nudged(base, 2)}.items():
+        files = {"config.json": {"tie_word_embeddings": True, "vocab_size": 50}}
+        save_folder(name, state | {"lm_head.weight": state["model.embed_tokens.weight"]}, files=files)
+    found = load(ws.merge(["one", "two"], base="base", method=method, parameters={"density": 0.5}, out="out").out)
+    assert torch.equal(found["lm_head.weight"], found["model.embed_tokens.weight"])
+    assert not torch.equal(found["lm_head.weight"], base["model.embed_tokens.weight"])

@@ -191,14 +191,63 @@ def test_a_detector_learns_its_teachers_boxes(cli, kind):
     assert "AP50" in cli(f"eval --model {target} --residual out.safetensors --data data").stdout
 
 
-def test_the_teachers_batched_completions_are_generates(language):
-    Path("samples.txt").write_text("\n".join(PROMPTS[:12]))
-    settings = RefineSettings(stop=("w3", "w7"), max_new_tokens=8, precision="fp32", device="cpu")
+def tiny(kind, name, seed=0, classes=transformers.AutoModelForCausalLM, **settings):
+    """Saves a model, and a fine-tune of it as `<name>-tuned`."""
+    shape = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 2}
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(
+        kind, vocab_size=30, initializer_range=0.2, pad_token_id=0, bos_token_id=1, eos_token_id=2, **shape | settings
+    )
+    model, names = classes.from_config(config), ["input_ids", "attention_mask"]
+    for folder, each in {name: model, f"{name}-tuned": shaken(model, 1, 0.1)}.items():
+        (
+            each.save_pretrained(folder),
+            word_tokenizer(WORDS, eos_token="</s>", model_input_names=names).save_pretrained(folder),
+        )
+    Path("samples.txt").write_text("\n".join(PROMPTS[:40]))
+
+
+BRIEFLY = {"source": "src", "tuned": "src-tuned", "samples": "samples.txt", "out": "out", "max_steps": 8, "lr": 1e-2}
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [("llama", {}), ("mamba", {}), ("lfm2", {"num_key_value_heads": 2, "layer_types": ["conv", "full_attention"]})],
+)
+def test_the_teachers_batched_completions_are_generates(kind, settings):
+    tiny(kind, "src", **settings)
+    settings = RefineSettings(stop=tuple(WORDS[20:]), max_new_tokens=8, precision="fp32", device="cpu")
     lesson = LanguageLesson(Path("samples.txt"), settings, Runtime(settings))
-    lesson.ask_teacher(open_checkpoint(language / "src"))
-    model, lengths = transformers.AutoModelForCausalLM.from_pretrained(language / "src"), set()
+    lesson.ask_teacher(open_checkpoint("src"))
+    model, lengths = transformers.AutoModelForCausalLM.from_pretrained("src"), set()
     for index, prompt in enumerate(lesson._prompts):
-        expected = model.generate(torch.tensor([prompt]), max_new_tokens=8, eos_token_id=[2, 10, 14])[0, len(prompt) :]
+        expected = model.generate(torch.tensor([prompt]), max_new_tokens=8, eos_token_id=[2, *range(20, 30)])[
+            0, len(prompt) :
+        ]
         assert lesson._answers[index].tokens == expected.tolist()
         lengths.add(len(expected))
     assert len(lengths) > 1
+
+
+def test_an_adapter_never_holds_experts_that_peft_would_ignore():
+    tiny("mixtral", "src", num_key_value_heads=2, num_local_experts=2)
+    with pytest.raises(ws.SurgeryError, match="fuses or splits"):
+        ws.extract(base="src", tuned="src-tuned", rank=2, emit="peft", out="out")
+    assert refine(**BRIEFLY, target="src", emit="peft", max_new_tokens=2).details["start"] == "zero"
+    assert not any("expert" in name for name in load("out"))
+
+
+@pytest.mark.parametrize("kind", ["nomic_bert", "llama"])
+def test_a_classifier_takes_long_texts_fused_layers_and_a_tokenizer_without_padding(kind):
+    tiny("bert", "src", classes=transformers.AutoModelForSequenceClassification, max_position_embeddings=16)
+    tiny(kind, "tgt", classes=transformers.AutoModel)
+    Path("samples.txt").write_text("\n".join([*PROMPTS[:40], "w1 " * 50]))
+    refine(**BRIEFLY, target="tgt")
+    assert len(transformers.pipeline("text-classification", "out")(PROMPTS[:4], batch_size=4)) == 4
+
+
+def test_an_unfit_student_is_refused_before_the_teacher_is_asked(monkeypatch):
+    tiny("llama", "src"), tiny("llama", "tgt", seed=1, max_position_embeddings=8)
+    monkeypatch.setattr(LanguageLesson, "ask_teacher", None)
+    with pytest.raises(ws.SurgeryError, match="8 positions of tgt"):
+        refine(**BRIEFLY, target="tgt")

@@ -22,7 +22,7 @@ from trainers.config import Schedule
 from trainers.runtime import Runtime
 from weightsurgery.checkpoint.documents import Document
 from weightsurgery.checkpoint.staging import Destination
-from weightsurgery.engine.execute import progress_bar
+from weightsurgery.engine.progress import progress_bar
 from weightsurgery.errors import SurgeryError
 
 Batch = TypeVar("Batch")
@@ -90,10 +90,11 @@ class Run:
     """A training run. Beside its output it keeps `<out>.metrics.jsonl`, and `<out>.resume` until `finish`."""
 
     def __init__(self, out: Path, schedule: Schedule, runtime: Runtime, identity: Document, *, force: bool) -> None:
-        self.schedule, self.runtime, self._force = schedule, runtime, force
+        self.schedule, self.runtime = schedule, runtime
         self._saved, self._log = (out.with_name(f"{out.name}.{suffix}") for suffix in ("resume", "metrics.jsonl"))
         described = [identity, schedule.model_dump(mode="json", exclude=FREE_SETTINGS), runtime.processes]
         self._signature = hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()
+        self._earlier = self._earlier_state(force)
 
     def train(self, task: Task[Any]) -> Trained:
         schedule, runtime = self.schedule, self.runtime
@@ -194,25 +195,32 @@ class Run:
         with Destination(self._saved, force=True, precious=True).staged() as draft:
             torch.save({**state, "tensors": [tensor.detach() for tensor in tensors]}, draft)
 
+    def _earlier_state(self, force: bool) -> Document | None:
+        """That of a killed run with the same inputs and settings."""
+        if not self._saved.exists():
+            return None
+        try:
+            state: Document = torch.load(self._saved, map_location="cpu", weights_only=True)
+        except Exception:  # torch reports a damaged archive through many exception types.
+            state = {}
+        if state.get("signature") == self._signature:
+            return state
+        if force:
+            return None
+        raise SurgeryError(
+            f"{self._saved} is damaged, or is from an unfinished run with other inputs or settings. "
+            "Repeat that run's command to finish it, or pass --force to start afresh."
+        )
+
     def _resume(self, tensors: list[Any], optimiser: torch.optim.Optimizer) -> list[Document]:
-        """Load the state of a killed run with the same inputs and settings, and return its steps' metrics."""
-        history = []
-        if self._saved.exists():
-            try:
-                state = torch.load(self._saved, map_location="cpu", weights_only=True)
-            except Exception:  # torch reports a damaged archive through many exception types.
-                state = {}
-            if state.get("signature") == self._signature:
-                with torch.no_grad():
-                    for tensor, saved in zip(tensors, state["tensors"], strict=True):
-                        tensor.copy_(saved)
-                optimiser.load_state_dict(state["optimiser"])
-                history = json.loads(state["history"])
-            elif not self._force:
-                raise SurgeryError(
-                    f"{self._saved} is damaged, or is from an unfinished run with other inputs or settings. "
-                    "Repeat that run's command to finish it, or pass --force to start afresh."
-                )
+        """Load the earlier state, if there is one, and return its steps' metrics."""
+        history, state, self._earlier = [], self._earlier, None
+        if state:
+            with torch.no_grad():
+                for tensor, saved in zip(tensors, state["tensors"], strict=True):
+                    tensor.copy_(saved)
+            optimiser.load_state_dict(state["optimiser"])
+            history = json.loads(state["history"])
         self.runtime.wait()
         if self.runtime.rank == 0:
             self._log.parent.mkdir(parents=True, exist_ok=True)

@@ -27,7 +27,7 @@ def open_checkpoint(
     checkpoint = replace(checkpoint, files=checkpoint.files or checkpoint.nearby)
     if residual is None:
         return checkpoint
-    return result_of(ws.apply(residual, base=in_memory(checkpoint), dtype="float32"), checkpoint)
+    return result_of(ws.apply(residual, base=in_memory(checkpoint), dtype="float32", device="cpu"), checkpoint)
 
 
 def in_memory(checkpoint: Checkpoint) -> Checkpoint:
@@ -78,15 +78,27 @@ def preprocessor(checkpoint: Checkpoint, kind: Any) -> Any:
             ) from None
 
 
-def build(checkpoint: Checkpoint, classes: Any, *, new_head: bool = False) -> Any:
-    """The float32 model. `classes` maps config classes to model classes, as transformers' auto mappings do."""
+def configuration(checkpoint: Checkpoint, classes: Any) -> Any:
+    """The config object. `classes` maps config classes to model classes, as transformers' auto mappings do."""
     kind = checkpoint.config.get("model_type")
     if kind not in transformers.CONFIG_MAPPING or transformers.CONFIG_MAPPING[kind] not in classes:
         raise SurgeryError(
             f"{checkpoint.label} has no config.json for a suitable model of transformers (found: {kind})."
         )
     with quietly():
-        config = transformers.CONFIG_MAPPING[kind].from_dict(dict(checkpoint.config))
+        return transformers.CONFIG_MAPPING[kind].from_dict(dict(checkpoint.config))
+
+
+def positions(config: Any) -> int:
+    """The most tokens that a model can read."""
+    stated = getattr(config, "max_position_embeddings", None)
+    return stated if stated and stated > 0 else 1 << 30
+
+
+def build(checkpoint: Checkpoint, classes: Any, *, new_head: bool = False) -> Any:
+    """The float32 model."""
+    config = configuration(checkpoint, classes)
+    with quietly():
         model, report = classes[type(config)].from_pretrained(
             None,
             config=config,

@@ -47,10 +47,9 @@ def as_stored(tensors: Mapping[str, torch.Tensor], names: Mapping[str, str], bas
 def write(residual: Residual, base: Checkpoint, made: Document, *, out: Path, emit: Emit, force: bool) -> None:
     """Write base + residual, or the residual. A 16-bit base is widened, or it would round the training away."""
     narrow = any(base.tensors[name].dtype in ("F16", "BF16") for name in residual.names if name in base.tensors)
-    settings = Settings(out=out, force=force, emit=emit, dtype="float32" if narrow and emit == "checkpoint" else None)
-    settings = (
-        replace(settings, rank=sys.maxsize) if emit == "peft" else settings
-    )  # An adapter keeps all that was trained.
+    dtype = "float32" if narrow and emit == "checkpoint" else None
+    rank = sys.maxsize if emit == "peft" else None  # An adapter keeps all that was trained.
+    settings = Settings(out=out, force=force, emit=emit, dtype=dtype, rank=rank, device="cpu")
     surgery = plan_move(
         line_up(residual, source=base, target=base, selection=settings), base, base, "addition", 1, made
     )
@@ -59,4 +58,5 @@ def write(residual: Residual, base: Checkpoint, made: Document, *, out: Path, em
 
 def tuned(base: Checkpoint, name: str, whole: Mapping[str, Tensor], files: Files) -> Residual:
     """Trained tensors and side files as a fine-tune of `base`."""
-    return Residual(name, replace(base, label="the trained model", tensors=whole, files=files, paths=()), whole=whole)
+    origin = replace(base, label="the trained model", tensors=whole, files=files, paths=())
+    return Residual(name, origin, whole=whole, is_checkpoint=True)

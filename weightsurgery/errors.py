@@ -21,6 +21,11 @@ def refuse_all(problems: Sequence[str]) -> None:
         raise SurgeryError("\n  ".join([f"{len(problems)} problems:", *problems[:_SHOWN], *rest]))
 
 
+def refuse_newer(subject: str, kind: str, version: object, newest: int) -> None:
+    if type(version) is int and version > newest:
+        raise SurgeryError(f"{subject} has {kind} format {version}; this release reads up to {newest}. Upgrade it.")
+
+
 def nearest(word: str, known: Iterable[str], count: int = 2) -> str:
     """The entries of `known` most like `word`, for a message."""
     return ", ".join(difflib.get_close_matches(word, list(known), count, cutoff=0)) or "none"

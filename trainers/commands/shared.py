@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from weightsurgery.cli.shared import Command, options, pairs, say, say_json, shows_progress, table
+from weightsurgery.cli.shared import Command, options, pairs, shows_progress, table, tell
 from weightsurgery.errors import SurgeryError
 
 
@@ -53,7 +53,11 @@ CLASSES = click.option("--class", "classes", multiple=True, metavar="NAME", help
 SIZE = setting("--image-size", int, "The short side that images are resized to.")
 RUNNING = stacked(
     setting("--device", str, "auto, cpu, cuda[:N] or mps."),
-    setting("--precision", click.Choice(["auto", "fastest", "fp32", "bf16"]), "By default bf16 on CUDA, else fp32."),
+    setting(
+        "--precision",
+        click.Choice(["auto", "fastest", "fp32", "bf16"]),
+        "auto: bf16 on CUDA. fastest, refine's default: also on a CPU that has it.",
+    ),
     options("json quiet"),
 )
 PROMPTED = stacked(
@@ -88,12 +92,8 @@ def run(
     result = function(progress=shows_progress(quiet), **given)
     if os.environ.get("RANK", "0") != "0":
         return
-    for note in () if quiet else getattr(result, "notes", ()):
-        say(f"Note: {note}", err=True)
-    if as_json:
-        say_json(result.as_json() if hasattr(result, "as_json") else result)
-    elif not quiet:
-        say(describe(result))
+    notes, document = getattr(result, "notes", ()), getattr(result, "as_json", lambda: result)
+    tell(notes, document, lambda: describe(result), as_json=as_json, quiet=quiet)
 
 
 def figures(header: list[str], rows: list[list[Any]]) -> str:

@@ -12,7 +12,7 @@ from trainers.config import Running
 from trainers.data.dataset import Picture
 from trainers.evaluation.metrics import Found
 from trainers.runtime import Runtime
-from weightsurgery.engine.execute import progress_bar
+from weightsurgery.engine.progress import progress_bar
 from weightsurgery.errors import SurgeryError
 
 

@@ -75,7 +75,12 @@ def sweep(
 
     def move(method: str, scale: float, prepare: Callable[[Checkpoint], Checkpoint], **options: Any) -> ws.Summary:
         return METHODS[method](
-            finetune, source=old, target=prepare(old if method == STAY else new), scale=scale, **options
+            finetune,
+            source=old,
+            target=prepare(old if method == STAY else new),
+            scale=scale,
+            device=settings.device,
+            **options,
         )
 
     for method in dict.fromkeys([STAY, *(methods or METHODS)]):

@@ -12,14 +12,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from trainers.data.images import decode, unlabelled
-from trainers.models import build, preprocessor
+from trainers.models import build, configuration, positions, preprocessor
 from trainers.refine.lesson import Lesson
 from trainers.refine.samples import read_samples
 from trainers.refine.settings import RefineSettings
 from trainers.runtime import Runtime
 from weightsurgery.checkpoint import configs, documents
 from weightsurgery.checkpoint.model import Checkpoint
-from weightsurgery.engine.execute import progress_bar
+from weightsurgery.engine.progress import progress_bar
 from weightsurgery.errors import SurgeryError
 
 
@@ -32,16 +32,24 @@ class ClassifierLesson(Lesson):
         self.samples = unlabelled([samples]) if of_images else read_samples(samples)
         if any(isinstance(sample, list) for sample in self.samples):
             raise SurgeryError(f"{samples} has `messages`, but a classifier reads one text. Give each sample a `text`.")
-
-    def _load(self, checkpoint: Checkpoint, *, new_head: bool) -> Any:
         images = transformers.AutoImageProcessor, transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
         texts = transformers.AutoTokenizer, transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
-        reader, classes = images if self._of_images else texts
-        self._reader, model = preprocessor(checkpoint, reader), build(checkpoint, classes, new_head=new_head)
-        if not self._of_images and self._reader.pad_token is None:
-            self._reader.pad_token = self._reader.eos_token
+        self._readers, self._models = images if of_images else texts
+
+    def admit(self, student: Checkpoint) -> None:
+        configuration(student, self._models)
+        preprocessor(student, self._readers)
+
+    def _load(self, checkpoint: Checkpoint, *, new_head: bool) -> Any:
+        reader = self._reader = preprocessor(checkpoint, self._readers)
+        model = build(checkpoint, self._models, new_head=new_head)
+        self._borrows_pad = not self._of_images and reader.pad_token is None
+        if self._borrows_pad:
+            reader.pad_token = reader.eos_token
         if not self._of_images and model.config.pad_token_id is None:
-            model.config.pad_token_id = self._reader.pad_token_id
+            model.config.pad_token_id = reader.pad_token_id
+        if not self._of_images and reader.model_max_length > positions(model.config):
+            reader.model_max_length = positions(model.config) - 2  # RoBERTa's kin number their positions from 2.
         return model.to(self.runtime.device).eval().requires_grad_(False)
 
     def length(self, index: int) -> int:
@@ -71,7 +79,12 @@ class ClassifierLesson(Lesson):
     def side_files(self, student: Checkpoint) -> Mapping[str, bytes]:
         config = configs.take(student.config, self._task, configs.TASK) | {"architectures": [type(self.model).__name__]}
         config |= {} if self._of_images else {"pad_token_id": self.model.config.pad_token_id}
-        return {**student.files, "config.json": documents.readable(config)}
+        files = {**student.files, "config.json": documents.readable(config)}
+        if self._borrows_pad:  # Without it the output could not read a batch.
+            name = "tokenizer_config.json"
+            settings = documents.parse(files.get(name, b"{}"), name)
+            files[name] = documents.readable(settings | {"pad_token": self._reader.pad_token})
+        return files
 
     def enrol(self, student: Checkpoint) -> None:
         config = documents.readable(configs.take(student.config, self._task, configs.TASK))

@@ -99,6 +99,10 @@ class DetectionLesson(Lesson):
             self._predictor.detector.side_files() if isinstance(self._predictor, PromptedPredictor) else student.files
         )
 
+    def recorded(self) -> dict[str, Any]:
+        """`ws eval` takes its default classes and prompts from here."""
+        return {"classes": list(self._classes), "prompts": self._inference.prompts}
+
     def length(self, index: int) -> int:
         return int(self.samples[index].height > self.samples[index].width)
 

@@ -1,6 +1,8 @@
 """The training task of `refine`: it checks the student as it goes, and keeps its best state."""
 
+import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +16,17 @@ _FEWEST_HELD = 8
 _CHECKS_APART = (32, 256)
 
 
+class _Record(NamedTuple):
+    agreement: float
+    """The best so far."""
+    its_loss: float
+    lowest_loss: float
+    stalled: float = 0
+    """The checks since the last gain."""
+    stalls: float = 0
+    """All checks without a gain."""
+
+
 class Distillation(Task[list[int]]):
     def __init__(self, lesson: Lesson, lora: Lora) -> None:
         self._lesson, settings = lesson, lesson.settings
@@ -25,12 +38,15 @@ class Distillation(Task[list[int]]):
         half_epoch = self.count // (2 * settings.batch_size * settings.accumulate * lesson.runtime.processes)
         self._apart = min(max(half_epoch, _CHECKS_APART[0]), _CHECKS_APART[1])
         self.before, loss = self._mark()
-        self._record = torch.tensor([self.before, loss, loss, 0, 0], dtype=torch.float64)
-        """The best agreement and its loss, the lowest loss, the checks since a gain, and all checks without one."""
+        self._stored = torch.tensor(_Record(self.before, loss, loss), dtype=torch.float64)
+
+    @property
+    def _record(self) -> _Record:
+        return _Record(*self._stored.tolist())
 
     @property
     def after(self) -> float:
-        return float(self._record[0])
+        return self._record.agreement
 
     def _mark(self) -> tuple[float, float]:
         with torch.no_grad(), self._lesson.runtime.autocast():
@@ -42,7 +58,7 @@ class Distillation(Task[list[int]]):
         return [(self._parameters, 1.0)]
 
     def state(self) -> list[torch.Tensor]:
-        return [*self._best, self._record]
+        return [*self._best, self._stored]
 
     def order(self, rng: np.random.Generator, batch_size: int) -> np.ndarray:
         return like_with_like(rng, batch_size, [self._lesson.length(index) for index in self._taught], 16)
@@ -54,18 +70,18 @@ class Distillation(Task[list[int]]):
         return self._lesson.losses(batch)
 
     def pace(self, step: int, steps: int) -> float:
-        return (1 - step / steps) / 3 ** float(self._record[4])
+        return (1 - step / steps) / math.pow(3, self._record.stalls)
 
     def after_step(self, step: int, steps: int) -> bool:
         if step % self._apart and step < steps:
             return False
-        (agreement, loss), (best, its_loss, lowest, stalled, stalls) = self._mark(), self._record.tolist()
+        (agreement, loss), (best, its_loss, lowest, stalled, stalls) = self._mark(), self._record
         gained = agreement > best or loss < lowest - 0.01 * abs(lowest)
         if (agreement, -loss) > (best, -its_loss):
             best, its_loss = agreement, loss
             torch._foreach_copy_(self._best, [parameter.detach() for parameter in self._parameters])
         stalled, stalls = (0, stalls) if gained else (stalled + 1, stalls + 1)
-        self._record.copy_(torch.tensor([best, its_loss, min(lowest, loss), stalled, stalls], dtype=torch.float64))
+        self._stored.copy_(self._stored.new_tensor(_Record(best, its_loss, min(lowest, loss), stalled, stalls)))
         return bool(stalled >= self._lesson.settings.patience)
 
     def keep_best(self) -> None:

@@ -1,34 +1,26 @@
 """Causal language models: the teacher completes each prompt, and the student learns the completions."""
 
-import inspect
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from trainers.models import build, preprocessor
+from trainers.models import build, configuration, positions, preprocessor
+from trainers.refine.completion import Answer, complete, padded
 from trainers.refine.lesson import Lesson
 from trainers.refine.samples import Sample, read_samples
 from trainers.refine.settings import RefineSettings
 from trainers.runtime import Runtime
 from weightsurgery.checkpoint import documents
 from weightsurgery.checkpoint.model import Checkpoint
-from weightsurgery.engine.execute import progress_bar
+from weightsurgery.engine.progress import progress_bar
 from weightsurgery.errors import SurgeryError
 
-_KEPT = 32
 _TOKENS_AT_ONCE = 8192
-
-
-class Answer(NamedTuple):
-    tokens: list[int]
-    choices: Tensor
-    """For each token, the likeliest candidates; (tokens, kept)."""
-    odds: Tensor
 
 
 class LanguageLesson(Lesson):
@@ -38,18 +30,24 @@ class LanguageLesson(Lesson):
         super().__init__(samples, settings, runtime)
         self.samples = read_samples(samples)
 
-    def _load(self, checkpoint: Checkpoint) -> tuple[Any, Any]:
-        """The model and its tokenizer. The prompts are now in that tokenizer's tokens."""
+    def admit(self, student: Checkpoint) -> None:
+        self._read(student)
+
+    def _read(self, checkpoint: Checkpoint) -> Any:
+        """The model's tokenizer. The prompts are now in its tokens."""
+        room = positions(configuration(checkpoint, transformers.MODEL_FOR_CAUSAL_LM_MAPPING))
         tokenizer = preprocessor(checkpoint, transformers.AutoTokenizer)
-        model = self.runtime.frozen(build(checkpoint, transformers.MODEL_FOR_CAUSAL_LM_MAPPING))
         self._prompts = [_encoded(sample, tokenizer, checkpoint.label) for sample in self.samples]
-        longest, room = max(map(len, self._prompts)), getattr(model.config, "max_position_embeddings", None) or 1 << 30
-        if longest + self.settings.max_new_tokens > room:
+        if (longest := max(map(len, self._prompts))) + self.settings.max_new_tokens > room:
             raise SurgeryError(
                 f"A prompt of {longest} tokens and --max-new-tokens {self.settings.max_new_tokens} do not fit in the "
                 f"{room} positions of {checkpoint.label}. Shorten one of them."
             )
-        return model, tokenizer
+        return tokenizer
+
+    def _load(self, checkpoint: Checkpoint) -> tuple[Any, Any]:
+        tokenizer = self._read(checkpoint)
+        return self.runtime.frozen(build(checkpoint, transformers.MODEL_FOR_CAUSAL_LM_MAPPING)), tokenizer
 
     def length(self, index: int) -> int:
         return len(self._prompts[index])
@@ -61,9 +59,9 @@ class LanguageLesson(Lesson):
         size = max(1, _TOKENS_AT_ONCE // (max(map(len, self._prompts)) + self.settings.max_new_tokens))
         with progress_bar(len(self.samples), self.runtime.progress, "prompt") as advance:
             for batch in self.batches(range(len(self.samples)), max(size, 4)):
-                self._answers |= dict(
-                    zip(batch, self._complete(model, [self._prompts[index] for index in batch]), strict=True)
-                )
+                prompts = [self._prompts[index] for index in batch]
+                answers = complete(model, prompts, self.settings.max_new_tokens, self._is_finished)
+                self._answers |= zip(batch, answers, strict=True)
                 advance(len(batch))
         cut = sum(not self._is_finished(answer.tokens) for answer in self._answers.values())
         if 2 * cut > len(self.samples):
@@ -74,33 +72,6 @@ class LanguageLesson(Lesson):
     def _is_finished(self, tokens: list[int]) -> bool:
         text = self._teachers.decode(tokens[-64:]) if self.settings.stop else ""
         return tokens[-1] in self._ends or any(stop in text for stop in self.settings.stop)
-
-    def _complete(self, model: Any, prompts: list[list[int]]) -> list[Answer]:
-        """Greedily. A finished completion leaves the batch, which `generate` would carry to the end."""
-        ids, mask = _padded(prompts, model.device)
-        positions, active = (mask.cumsum(1) - 1).clamp(min=0), list(range(len(prompts)))
-        cache = transformers.DynamicCache(config=model.config)
-        # transformers is renaming this argument model by model, and would swallow the wrong name.
-        keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-        steps: list[list[tuple[Tensor, Tensor]]] = [[] for _ in prompts]
-        tokens: list[list[int]] = [[] for _ in prompts]
-        for _ in range(self.settings.max_new_tokens):
-            output = model(ids, attention_mask=mask, position_ids=positions, logits_to_keep=1, **{keyword: cache})
-            logits = output.logits[:, -1].float()
-            odds, choices = logits.softmax(-1).topk(min(_KEPT, logits.shape[-1]))
-            for index, own, chances in zip(active, choices.cpu(), odds.cpu(), strict=True):
-                steps[index].append((own, chances))
-                tokens[index].append(int(own[0]))
-            rows = [row for row, index in enumerate(active) if not self._is_finished(tokens[index])]
-            if not rows:
-                break
-            going = torch.tensor(rows, device=model.device)
-            if len(rows) < len(active):
-                cache.batch_select_indices(going)
-            active, ids, positions = [active[row] for row in rows], choices[going, :1], positions[going, -1:] + 1
-            mask = torch.nn.functional.pad(mask[going], (0, 1), value=1)
-        stacked = [[torch.stack(part) for part in zip(*kept, strict=True)] for kept in steps]
-        return [Answer(own, choices, odds) for own, (choices, odds) in zip(tokens, stacked, strict=True)]
 
     def enrol(self, student: Checkpoint) -> None:
         teachers_prompts = self._prompts
@@ -131,13 +102,13 @@ class LanguageLesson(Lesson):
     def _forward(self, indices: Sequence[int]) -> tuple[Tensor, list[Tensor]]:
         """The loss, and for each sample which of its tokens the student would have written."""
         answers, device = [self._answers[index] for index in indices], self.model.device
-        ids, mask = _padded([(self._prompts[i] + a.tokens)[:-1] for i, a in zip(indices, answers, strict=True)], device)
+        ids, mask = padded([(self._prompts[i] + a.tokens)[:-1] for i, a in zip(indices, answers, strict=True)], device)
         counts = [len(answer.tokens) for answer in answers]
-        positions = (mask.cumsum(1) - 1).clamp(min=0)
+        places = (mask.cumsum(1) - 1).clamp(min=0)
         # Only the completions' places go through the output head, which is a third of a small model.
         with self.runtime.attention(ids.shape[1]):
             output = self.model(
-                ids, attention_mask=mask, position_ids=positions, use_cache=False, logits_to_keep=max(counts)
+                ids, attention_mask=mask, position_ids=places, use_cache=False, logits_to_keep=max(counts)
             )
         answered = torch.arange(max(counts), 0, -1, device=device) <= torch.tensor(counts, device=device)[:, None]
         logs = output.logits[answered].float().log_softmax(-1)
@@ -186,10 +157,3 @@ def _end_tokens(checkpoint: Checkpoint, tokenizer: Any) -> list[int]:
     stated = generation.get("eos_token_id", checkpoint.config.get("eos_token_id"))
     stated = tokenizer.eos_token_id if stated is None else stated
     return [] if stated is None else list(stated) if isinstance(stated, list) else [stated]
-
-
-def _padded(rows: list[list[int]], device: torch.device) -> tuple[Tensor, Tensor]:
-    ids, mask = ([torch.tensor(row) for row in rows], [torch.ones(len(row), dtype=torch.long) for row in rows])
-    return pad_sequence(ids, True, padding_side="left").to(device), pad_sequence(mask, True, padding_side="left").to(
-        device
-    )

@@ -14,7 +14,7 @@ from weightsurgery.checkpoint.model import Checkpoint
 
 
 class Lesson(ABC):
-    """Used in order: `ask_teacher`, which keeps the answers and lets the teacher go; `enrol`; then the rest."""
+    """Used in order: `admit`, `ask_teacher` (which keeps the answers and lets the teacher go), `enrol`, the rest."""
 
     samples: Sequence[Any]
     model: Any
@@ -24,6 +24,9 @@ class Lesson(ABC):
     def __init__(self, samples: Path, settings: RefineSettings, runtime: Runtime) -> None:
         self.settings, self.runtime = settings, runtime
         self.notes: list[str] = []
+
+    def admit(self, student: Checkpoint) -> None:  # noqa: B027
+        """Refuse a student that cannot read the samples, by its side files alone: the teacher's pass takes long."""
 
     @abstractmethod
     def ask_teacher(self, teacher: Checkpoint) -> None: ...
@@ -60,6 +63,10 @@ class Lesson(ABC):
 
     def side_files(self, student: Checkpoint) -> Mapping[str, bytes]:
         return student.files
+
+    def recorded(self) -> dict[str, Any]:
+        """What the output's record says besides the settings."""
+        return {}
 
     def batches(self, indices: Sequence[int], size: int) -> list[list[int]]:
         ordered = sorted(indices, key=self.length)

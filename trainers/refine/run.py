@@ -23,6 +23,7 @@ from trainers.refine.settings import RefineSettings
 from trainers.runtime import Runtime
 from trainers.saving import Training
 from weightsurgery.checkpoint import samo
+from weightsurgery.checkpoint.blueprint import blueprint
 from weightsurgery.checkpoint.locate import CheckpointLike, PathLike
 from weightsurgery.checkpoint.model import Checkpoint, record
 from weightsurgery.checkpoint.names import match
@@ -38,7 +39,7 @@ from weightsurgery.methods.outputs import destination
 from weightsurgery.nn.names import disk_names
 from weightsurgery.residual.load import ResidualLike
 from weightsurgery.residual.model import Residual
-from weightsurgery.residual.transfer import line_up, require_related
+from weightsurgery.residual.transfer import Transfer, line_up, require_related
 from weightsurgery.residual.transport import Layer
 from weightsurgery.residual.updates import LowRank
 
@@ -73,7 +74,10 @@ def refine(
     if not Path(samples).exists():
         raise SurgeryError(f"{samples}: no such file or folder.")
     runtime = Runtime(settings)
-    teacher = result_of(ws.analogy(finetune, source=old, target=in_memory(old), dtype="float32"), old)
+    device = str(runtime.device)
+    if device == "cuda":  # To a surgery that would mean every GPU.
+        device += f":{torch.cuda.current_device()}"
+    teacher = result_of(ws.analogy(finetune, source=old, target=in_memory(old), dtype="float32", device=device), old)
     lesson = _lesson_for(teacher, Path(samples), settings, runtime, finetune)
     if len(lesson.samples) < _FEWEST_SAMPLES:
         raise SurgeryError(
@@ -87,20 +91,28 @@ def refine(
         "name": Path(samples).name,
         "fingerprint": hashlib.sha256(os.fsencode(listing)).hexdigest()[:16],
     }
+    run, transfer = (
+        Run(out, settings, runtime, {**inputs, "emit": emit}, force=force),
+        _transfer(finetune, old, new, emit),
+    )
+    lesson.admit(new if transfer is None else replace(new, files=transfer.baggage.files))
     with torch.no_grad(), runtime.autocast():
         lesson.ask_teacher(teacher)
     del teacher
     gc.collect()
 
-    start = _teleported(finetune, old, new)
+    start = None
+    if transfer:
+        start = ws.teleport(finetune, source=old, target=in_memory(new), emit="residual", device=device).residual
     if start and emit == "peft" and start.kind != "lora":  # The student must be what the adapter will hold.
-        start = ws.extract(base=in_memory(new), tuned=start, rank=4 * settings.rank).residual
+        start = ws.extract(base=in_memory(new), tuned=start, rank=4 * settings.rank, device=device).residual
     student = new if start is None else open_checkpoint(new, residual=start)
     torch.manual_seed(settings.seed)
     lesson.enrol(student)
     student = replace(student, tensors={})  # The model has its own copy.
-    lora = Lora(lesson.layers(), settings.rank)
-    task, run = Distillation(lesson, lora), Run(out, settings, runtime, inputs, force=force)
+    stored = disk_names(lesson.model)  # A layer that transformers splits off on loading could not be written back.
+    lora = Lora({name: layer for name, layer in lesson.layers().items() if name in stored}, settings.rank)
+    task = Distillation(lesson, lora)
     trained = run.train(task)
     task.keep_best()
     if start is None and not lora.updates():
@@ -110,7 +122,7 @@ def refine(
             "another --lr."
         )
     if runtime.rank == 0:
-        options = settings.model_dump(mode="json", exclude=FREE_SETTINGS) | _detector_options(finetune)
+        options = settings.model_dump(mode="json", exclude=FREE_SETTINGS) | lesson.recorded()
         result = _result(lesson, lora, start or Residual(finetune.name, new), new, student)
         saving.write(result, new, record("refine", options, inputs), out=out, emit=emit, force=force)
     run.finish()
@@ -143,18 +155,15 @@ def _lesson_for(
     )
 
 
-def _detector_options(finetune: Residual) -> dict[str, Any]:
-    """A class expert's classes and prompts stay on record, for `ws eval`."""
-    return {key: value for key, value in finetune.record.get("options", {}).items() if key in ("classes", "prompts")}
-
-
-def _teleported(finetune: Residual, source: Checkpoint, target: Checkpoint) -> Residual | None:
-    """None if the fine-tune does not fit the target, or the models are unrelated."""
+def _transfer(finetune: Residual, source: Checkpoint, target: Checkpoint, emit: Emit) -> Transfer | None:
+    """None if teleporting gives no start: it does not fit, the models are unrelated, or an adapter cannot hold it."""
     try:
-        require_related(line_up(finetune, source=source, target=target, selection=Selection()), source, target)
+        transfer = line_up(finetune, source=source, target=target, selection=Selection())
+        require_related(transfer, source, target)
     except SurgeryError:
         return None
-    return ws.teleport(finetune, source=source, target=in_memory(target), emit="residual").residual
+    plan = blueprint(target.config) if emit == "peft" else None
+    return None if plan and plan.converted(transfer.sites) else transfer
 
 
 def _result(lesson: Lesson, lora: Lora, start: Residual, target: Checkpoint, student: Checkpoint) -> Residual:

@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import warnings
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, Literal
 
@@ -16,11 +17,13 @@ class Blueprint:
 
     def __init__(self, model: Any) -> None:
         from transformers.conversion_mapping import get_model_conversion_mapping
-        from transformers.core_model_loading import WeightRenaming
+        from transformers.core_model_loading import WeightConverter, WeightRenaming
 
         self._model = model
         self._state = model.state_dict()
-        self._renamings = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
+        rules = get_model_conversion_mapping(model)
+        self._renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+        self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
 
     def memory_name(self, name: str) -> str:
         """The name under which `from_pretrained` would load a stored tensor."""
@@ -29,6 +32,12 @@ class Blueprint:
         if name in self._state:
             return name
         return str(rename_source_key(name, self._renamings, [], self._model.base_model_prefix, self._state)[0])
+
+    def converted(self, names: Iterable[str]) -> list[str]:
+        """The stored tensors that `from_pretrained` fuses, splits or transposes, as it does a mixture's experts."""
+        from transformers.core_model_loading import rename_source_key
+
+        return [n for n in names if n not in self._state and rename_source_key(n, self._renamings, self._converters)[1]]
 
     def has(self, name: str) -> bool:
         return name in self._state

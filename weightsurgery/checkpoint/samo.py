@@ -10,7 +10,7 @@ from weightsurgery.checkpoint.documents import Document
 from weightsurgery.checkpoint.model import RECORD_KEY, Checkpoint
 from weightsurgery.checkpoint.tensor import Tensor
 from weightsurgery.checkpoint.writer import write_file
-from weightsurgery.errors import SurgeryError
+from weightsurgery.errors import SurgeryError, refuse_newer
 
 FORMAT, KEY = 1, "samo"
 BACKBONES = ("resnet18", "resnet50", "vgg16")
@@ -82,10 +82,7 @@ def architecture_of(checkpoint: Checkpoint) -> Architecture:
         raise SurgeryError(f"{checkpoint.label} is not a detector from `ws train source` or `ws train samo`.")
     stated = documents.parse(checkpoint.metadata[KEY], f"The description in {checkpoint.label}")
     version = stated.pop("format", None)
-    if type(version) is int and version > FORMAT:
-        raise SurgeryError(
-            f"{checkpoint.label} has SAMO format {version}; this release reads up to {FORMAT}. Upgrade it."
-        )
+    refuse_newer(checkpoint.label, "SAMO", version, FORMAT)
     try:
         units = stated["units"]
         if units is not None:

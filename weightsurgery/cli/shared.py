@@ -148,12 +148,25 @@ def run(
 
 def report(result: "Summary | Sequence[Summary]", *, as_json: bool, quiet: bool) -> None:
     summaries = result if isinstance(result, Sequence) else [result]
-    for note in dict.fromkeys(note for summary in summaries for note in summary.notes if not quiet):
+    tell(
+        [note for summary in summaries for note in summary.notes],
+        lambda: {"outputs": [each.as_json() for each in result]} if isinstance(result, Sequence) else result.as_json(),
+        lambda: "\n".join(map(_describe, summaries)),
+        as_json=as_json,
+        quiet=quiet,
+    )
+
+
+def tell(
+    notes: Sequence[str], document: Callable[[], object], text: Callable[[], str], *, as_json: bool, quiet: bool
+) -> None:
+    """Notes go to stderr, and the result to stdout."""
+    for note in () if quiet else dict.fromkeys(notes):
         say(f"Note: {note}", err=True)
     if as_json:
-        say_json({"outputs": [each.as_json() for each in result]} if isinstance(result, Sequence) else result.as_json())
+        say_json(document())
     elif not quiet:
-        say("\n".join(map(_describe, summaries)))
+        say(text())
 
 
 def _describe(summary: "Summary") -> str:

@@ -71,10 +71,12 @@ class Device:
     """NumPy, or torch on the named devices.
 
     Each layer goes to the least busy device with room for it, on a CUDA stream of its own. So while one worker
-    reads, another's panels travel and a third's are multiplied.
+    reads, another's panels travel and a third's are multiplied. If the devices are `optional`, a layer that fits on
+    none stays with NumPy.
     """
 
-    def __init__(self, *names: str) -> None:
+    def __init__(self, *names: str, optional: bool = False) -> None:
+        self._optional = optional
         self.names, self._seats, self._changed = names, list(map(_Seat, names)), threading.Condition()
 
     @contextlib.contextmanager
@@ -84,8 +86,16 @@ class Device:
         for seat in gpus:
             import torch
 
-            torch.linalg.inv(torch.eye(2, device=seat.name))  # torch loads its solvers lazily, and not thread-safely.
-            seat.room = 0.8 * torch.cuda.mem_get_info(seat.name)[0]
+            try:
+                torch.linalg.inv(
+                    torch.eye(2, device=seat.name)
+                )  # torch loads its solvers lazily, and not thread-safely.
+                seat.room = 0.8 * torch.cuda.mem_get_info(seat.name)[0]
+            except RuntimeError as error:  # It is full, or another process has it exclusively.
+                if not self._optional:
+                    reason = str(error).partition("\n")[0]
+                    raise SurgeryError(f"{seat.name} cannot be used: {reason}. Choose another --device.") from None
+                seat.room = 0
         with exact_products() if gpus else contextlib.nullcontext():
             yield
 
@@ -94,12 +104,14 @@ class Device:
         return Step(partial(self._seated, work, cost.memory + 1), size, cost, lane)
 
     def _seated(self, work: Callable[[Put], Result], memory: int) -> Result:
-        if not self._seats:
+        seats = [seat for seat in self._seats if memory <= seat.room]
+        if not seats and (self._optional or not self._seats):
             return work(stay)
+        seats = seats or [max(self._seats, key=lambda seat: seat.room)]  # The cost is an estimate from above.
         with self._changed:
-            while not (fitting := [seat for seat in self._seats if not seat.used or seat.used + memory <= seat.room]):
+            while not (fitting := [seat for seat in seats if not seat.used or seat.used + memory <= seat.room]):
                 self._changed.wait()
-            seat = min(fitting, key=lambda seat: (memory > seat.room, seat.used))
+            seat = min(fitting, key=lambda seat: seat.used)
             seat.used += memory
         try:
             with seat.own_stream() if seat.is_cuda else contextlib.nullcontext():
@@ -147,4 +159,6 @@ def choose(request: str | Device, operations: float, ranks: Ranks = Ranks()) -> 
         return Device()
     if request == "mps" or not chosen or max(chosen) >= present:
         raise SurgeryError(f"torch finds no device {request} on this machine. Use --device cpu.")
-    return Device(*(f"cuda:{index}" for index in chosen[ranks.place % len(chosen) :: ranks.here]))
+    return Device(
+        *(f"cuda:{index}" for index in chosen[ranks.place % len(chosen) :: ranks.here]), optional=request == "auto"
+    )

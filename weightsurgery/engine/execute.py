@@ -14,6 +14,7 @@ from threadpoolctl import threadpool_limits
 
 from weightsurgery.engine.cost import Cost
 from weightsurgery.engine.machine import default_workers, machine_memory
+from weightsurgery.engine.progress import progress_bar
 from weightsurgery.engine.ranks import Ranks
 from weightsurgery.linalg.sharing import HELPERS
 
@@ -139,14 +140,3 @@ def _batches(steps: Iterable[Step[Result]]) -> Iterator[list[Step[Result]]]:
             batch, weight = [], 0
     if batch:
         yield batch
-
-
-@contextlib.contextmanager
-def progress_bar(total: int, shown: bool, unit: str = "B") -> Iterator[Callable[[int], object]]:
-    if not shown:
-        yield lambda _: None
-        return
-    from tqdm import tqdm
-
-    with tqdm(total=total, unit=unit, unit_scale=unit == "B", leave=False, delay=0.5) as bar:
-        yield bar.update

@@ -2,9 +2,11 @@
 
 import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 _MOST_WORKERS = 16
+_GROUPS, _LIMITS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def default_workers(processes: int = 1) -> int:
@@ -13,7 +15,18 @@ def default_workers(processes: int = 1) -> int:
 
 
 def machine_memory() -> int:
+    """In bytes, within any limit that a container or a scheduler sets."""
     total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    with contextlib.suppress(OSError, ValueError):  # A container's limit, where there is one.
-        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    for file in _limit_files():
+        with contextlib.suppress(OSError, ValueError):
+            total = min(total, int(file.read_text()))
     return total
+
+
+def _limit_files() -> Iterator[Path]:
+    """Those of this process's control group and of each above it, in either version of the hierarchy."""
+    for line in _GROUPS.read_text().splitlines() if _GROUPS.exists() else ():
+        _, controller, group = line.split(":", 2)
+        if name := {"": "memory.max", "memory": "memory.limit_in_bytes"}.get(controller):
+            own = Path(group.lstrip("/"))
+            yield from (_LIMITS / controller / each / name for each in (own, *own.parents))

@@ -13,6 +13,8 @@ Message = TypeVar("Message")
 
 # A rank that dies closes its sockets, which the others see at once. This only has to outlast the slowest layer.
 _PATIENCE = timedelta(hours=12)
+# One that fails while it plans has opened none yet.
+_ARRIVAL = timedelta(minutes=30)
 
 
 class RankLost(SurgeryError):
@@ -80,7 +82,10 @@ def joined(distributed: bool) -> Iterator[Ranks]:
     if not group.is_initialized():
         if not {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
             raise SurgeryError("--distributed needs the ranks of a launcher. Run: torchrun ... -m weightsurgery ...")
-        group.init_process_group("gloo", timeout=_PATIENCE)
+        try:
+            group.init_process_group("gloo", timeout=_ARRIVAL)
+        except RuntimeError as error:
+            raise RankLost(f"The ranks did not all arrive, so no output was written: {error}") from None
     place, here = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     own = [group.new_group(backend="gloo", timeout=_PATIENCE)]
     try:

@@ -1,5 +1,6 @@
 """The element-wise work that fills output slots: copying, and adding an update."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -78,7 +79,7 @@ def add(writer: Writer, name: str, base: Tensor, update: Tensor, start: int, sto
         result += change
         if own_source:
             update.restore(result, low, high)
-        if not precision.fits(result, dtype):
+        if not (precision.fits(result, dtype) and (math.isfinite(size) or np.isfinite(change).all())):
             raise not_finite(base, update, dtype=dtype)
         raw = precision.narrow(result, dtype)
         writer.write(name, low, raw)

@@ -55,8 +55,7 @@ def identity(model: Array) -> Array:
 def energy(array: Array) -> float:
     """The squared Frobenius norm."""
     flat = namespace(array).reshape(array, (-1,))
-    total = float(flat @ flat)
-    if 1e-30 < total < 1e30 and flat.shape[0] <= 1 << 20:
+    if flat.shape[0] <= 1 << 20 and 1e-30 < (total := float(flat @ flat)) < 1e30:
         return total
     # In float32 the squares would have left its range, or the sum would have lost its digits.
     pieces = (double(flat[start : start + (1 << 20)]) for start in range(0, flat.shape[0], 1 << 20))

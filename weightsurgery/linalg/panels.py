@@ -38,7 +38,7 @@ class Panels:
     turned: bool = False
     """It stands for its transpose: a wide layer is worked on as a tall one."""
     direct: bool = False
-    """Its rows are stored and not computed, so asking for all at once costs nothing extra."""
+    """Asking for all its rows at once takes no more memory than the result."""
 
     @classmethod
     def of(cls, matrix: Array, *, turned: bool = False) -> "Panels":

@@ -1,1 +1,1 @@
-"""One typed call for each command: a pure array function and a small plan builder."""
+"""One typed call for each command, which builds a plan; and what carries plans out."""

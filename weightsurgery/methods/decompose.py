@@ -16,9 +16,9 @@ from weightsurgery.engine.device import choose
 from weightsurgery.errors import SurgeryError
 from weightsurgery.linalg.arrays import Put, to_numpy
 from weightsurgery.linalg.svd import gauge_fixed_svd
+from weightsurgery.methods.emitter import open_writer
 from weightsurgery.methods.options import Options, Settings
 from weightsurgery.methods.outputs import destination
-from weightsurgery.methods.plan import open_writer
 from weightsurgery.methods.summary import Summary
 from weightsurgery.residual.matrices import upright
 

@@ -18,9 +18,10 @@ from weightsurgery.engine import stream
 from weightsurgery.engine.execute import Step
 from weightsurgery.errors import SurgeryError
 from weightsurgery.linalg.sharing import share
+from weightsurgery.methods.emitter import Emitter, Piece, chunk_steps, copy_steps, open_writer
 from weightsurgery.methods.landing import Landing
 from weightsurgery.methods.options import Settings
-from weightsurgery.methods.plan import Bench, Emitter, Outcome, Piece, Surgery, chunk_steps, copy_steps, open_writer
+from weightsurgery.methods.plan import Bench, Outcome, Surgery
 
 # Metadata that vouches for the target's own values would be false of the output's.
 _STALE = re.compile(r"hash|sha256|^abra$")

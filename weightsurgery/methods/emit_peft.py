@@ -19,9 +19,10 @@ from weightsurgery.engine.execute import Step
 from weightsurgery.engine.stream import Tally
 from weightsurgery.errors import SurgeryError, need, some
 from weightsurgery.methods.compress import to_be_factored, to_low_rank
+from weightsurgery.methods.emitter import Emitter, Piece, open_writer
 from weightsurgery.methods.landing import Landing
 from weightsurgery.methods.options import Settings
-from weightsurgery.methods.plan import Bench, Deferred, Emitter, Outcome, Piece, Surgery, open_writer
+from weightsurgery.methods.plan import Bench, Deferred, Outcome, Surgery
 from weightsurgery.residual import peft
 from weightsurgery.residual.matrices import energy_of
 from weightsurgery.residual.updates import AdapterLayer, LowRank
@@ -41,6 +42,11 @@ class PeftEmitter(Emitter):
             raise SurgeryError(f"An adapter cannot untie {some(baggage.untied)}. Use --emit checkpoint or residual.")
         self._landing = Landing(surgery, None)
         self._plan = None if surgery.updates.keys() <= surgery.adapter_layers.keys() else self._blueprint()
+        if self._plan and (fused := self._plan.converted([*surgery.updates, *baggage.whole])):
+            raise SurgeryError(
+                f"transformers fuses or splits {some(fused)} as it loads them, so PEFT would ignore their update. "
+                "Use --emit checkpoint or residual, or leave them out with --exclude."
+            )
         self._layers = {name: layer for name in surgery.updates if (layer := self._layer(name))}
         if not self._layers:
             raise SurgeryError("The update changes no layer that LoRA can adapt. Use --emit checkpoint or residual.")

@@ -1,6 +1,7 @@
 """Writes a surgery's result as a residual of the target."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,22 +15,14 @@ from weightsurgery.checkpoint.model import Checkpoint, is_weight
 from weightsurgery.checkpoint.tensor import MemoryTensor, Tensor, not_finite
 from weightsurgery.checkpoint.writer import MemoryWriter, Slot
 from weightsurgery.engine import stream
+from weightsurgery.engine.cost import Cost
 from weightsurgery.engine.execute import Step
 from weightsurgery.engine.stream import Tally
 from weightsurgery.errors import SurgeryError
 from weightsurgery.linalg.arrays import energy, product_energy
+from weightsurgery.methods.emitter import Emitter, Piece, chunk_steps, copy_steps, open_writer
 from weightsurgery.methods.options import Settings
-from weightsurgery.methods.plan import (
-    Bench,
-    Deferred,
-    Emitter,
-    Outcome,
-    Piece,
-    Surgery,
-    chunk_steps,
-    copy_steps,
-    open_writer,
-)
+from weightsurgery.methods.plan import Bench, Deferred, Outcome, Surgery
 from weightsurgery.residual import native
 from weightsurgery.residual.load import load_residual
 from weightsurgery.residual.model import Residual
@@ -59,7 +52,14 @@ class ResidualEmitter(Emitter):
         self._misses: stream.Misses = []
 
     def deferred(self) -> dict[str, Deferred]:
-        return {name: Deferred.of(update) for name, update in self.surgery.updates.items() if name not in self._dense}
+        """A computed update is held whole until it is appended."""
+        return {
+            name: replace(u, cost=u.cost + Cost(4 * self.surgery.base(name).size))
+            if isinstance(u, Deferred)
+            else Deferred.of(u)
+            for name, u in self.surgery.updates.items()
+            if name not in self._dense
+        }
 
     def open(self, stack: ExitStack, draft: Path | None, *, guest: bool = False) -> None:
         self._entries, self._rest = native.encode_rest(self._residual)

@@ -20,8 +20,9 @@ from weightsurgery.methods.summary import Summary
 from weightsurgery.residual.load import ResidualLike, load_finetune, load_residual
 from weightsurgery.residual.model import Residual
 from weightsurgery.residual.transfer import Site, Transfer, line_up, require_related
-from weightsurgery.residual.transport import Layer, Method, VarianceUpdate, is_variance
+from weightsurgery.residual.transport import Layer, Method
 from weightsurgery.residual.updates import LowRank, scaled
+from weightsurgery.residual.variance import VarianceUpdate, is_variance
 
 Align = Literal["procrustes", "project"]
 Space = Literal["spectral", "weight"]

@@ -1,11 +1,9 @@
 """Carries out surgeries: stages their outputs, runs their steps, judges the figures and publishes."""
 
-import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 from weightsurgery.engine import execute
@@ -14,23 +12,23 @@ from weightsurgery.engine.device import Device, choose
 from weightsurgery.engine.execute import Step
 from weightsurgery.engine.ranks import RankLost, joined
 from weightsurgery.engine.stream import Tally
-from weightsurgery.errors import SurgeryError
 from weightsurgery.linalg.arrays import Put
 from weightsurgery.methods.emit_checkpoint import CheckpointEmitter
 from weightsurgery.methods.emit_peft import PeftEmitter
 from weightsurgery.methods.emit_residual import ResidualEmitter
+from weightsurgery.methods.emitter import Emitter, Piece
 from weightsurgery.methods.options import Settings
-from weightsurgery.methods.outputs import destination, open_all, require_one_plan
-from weightsurgery.methods.plan import Bench, Deferred, Emitter, Piece, Surgery
+from weightsurgery.methods.outputs import destination
+from weightsurgery.methods.plan import Bench, Deferred, Surgery
+from weightsurgery.methods.rendezvous import open_all, require_one_plan
 from weightsurgery.methods.summary import Summary
+from weightsurgery.methods.verdict import measured, planned
 
 _EMITTERS: dict[str, Callable[[Surgery, Settings], Emitter]] = {
     "checkpoint": CheckpointEmitter,
     "residual": ResidualEmitter,
     "peft": PeftEmitter,
 }
-_MOST_DROPPED = 0.01
-_MOST_ROUNDED = 0.5
 
 Pieces = list[tuple[int, Piece]]
 
@@ -45,7 +43,7 @@ def perform(surgeries: Sequence[Surgery], settings: Settings) -> list[Summary]:
         for s, emitter in zip(surgeries, emitters, strict=True)
     ]
     summaries = [
-        _planned(emitter, place.path if place else None) for emitter, place in zip(emitters, destinations, strict=True)
+        planned(emitter, place.path if place else None) for emitter, place in zip(emitters, destinations, strict=True)
     ]
     layers = _layers(emitters)
     operations = sum(layer.cost.operations for layer in layers)
@@ -71,7 +69,7 @@ def perform(surgeries: Sequence[Surgery], settings: Settings) -> list[Summary]:
                 files.close()  # A network file system sends a client's writes when it closes the file.
             if ranks.gather():
                 summaries = [
-                    replace(_measured(summary, emitter.surgery, tally, settings), **emitter.close())
+                    replace(measured(summary, emitter.surgery, tally, settings), **emitter.close())
                     for summary, emitter, tally in zip(summaries, emitters, tallies, strict=True)
                 ]
         with suppress(RankLost) if ranks.leads else nullcontext():  # The output stands, whoever goes now.
@@ -124,47 +122,3 @@ def _compute(layer: _Layer, emitters: Sequence[Emitter], put: Put) -> Pieces:
         piece = emitters[index].finish(layer.name, outcome, bench)
         pieces += [(index, piece), (index, Piece(outcome.tally))]
     return pieces
-
-
-def _planned(emitter: Emitter, out: Path | None) -> Summary:
-    surgery, settings = emitter.surgery, emitter.settings
-    touched = {*surgery.updates, *surgery.baggage.whole, *surgery.baggage.new_rows}
-    changed = len(touched & surgery.target.tensors.keys())
-    copied = len(surgery.target.tensors) - changed if settings.emit == "checkpoint" else 0
-    operation, options = surgery.record.get("operation", ""), surgery.record.get("options", {})
-    notes = surgery.baggage.notes + emitter.notes
-    return Summary(
-        operation, out, changed, copied, len(touched) - changed, options, notes=notes, dry_run=settings.dry_run
-    )
-
-
-def _measured(summary: Summary, surgery: Surgery, tally: Tally, settings: Settings) -> Summary:
-    if surgery.guarded and not (tally.update or tally.dropped or surgery.baggage.whole or surgery.baggage.new_rows):
-        raise SurgeryError("The update is zero, so the result would equal the target. Was it trained?")
-    lost = min(1.0, tally.rounding / tally.update) if tally.update else 0.0
-    if lost > _MOST_ROUNDED and surgery.guarded and not settings.lossy:
-        wider = "--dtype float32" if settings.float_dtype != "F32" else "--dtype float64"
-        raise SurgeryError(
-            f"Rounding to the output's dtype would lose {lost:.0%} of the update, which is too small for it. "
-            f"Use {wider} or --emit residual, or accept the loss with --lossy."
-        )
-    if tally.dropped > _MOST_DROPPED * tally.compressed and not settings.accepts_loss:
-        raise SurgeryError(
-            f"This form would keep only {1 - tally.dropped / tally.compressed:.1%} of the update to the matrices. "
-            "Store it as a dense residual, or accept the loss with --lossy (for low rank: --rank N or --energy E)."
-        )
-    plain = tally.update + tally.dropped + tally.shrinkage
-    notes = summary.notes
-    if tally.unrotated:
-        notes += (f"{tally.unrotated} layers do not determine their singular vectors, and stayed in weight space.",)
-    return replace(
-        summary,
-        distance_from_addition=(math.sqrt(tally.departure / plain) if plain > 0 else 0.0)
-        if surgery.reports_distance
-        else None,
-        kept=1 - tally.dropped / ((tally.update + tally.dropped) or 1)
-        if summary.operation == "extract" or settings.emit == "peft"
-        else None,
-        lost_to_rounding=lost,
-        notes=notes,
-    )

@@ -18,8 +18,9 @@ from weightsurgery.errors import SurgeryError, some
 from weightsurgery.nn.names import disk_names
 from weightsurgery.residual.bank import Shelf
 from weightsurgery.residual.transfer import line_up, require_related
-from weightsurgery.residual.transport import Layer, VarianceUpdate, is_variance
+from weightsurgery.residual.transport import Layer
 from weightsurgery.residual.updates import LowRank
+from weightsurgery.residual.variance import VarianceUpdate, is_variance
 
 Factors = tuple[torch.Tensor, ...]
 """An update on the model's device: itself, or its two factors."""

@@ -12,7 +12,7 @@ from weightsurgery.checkpoint.folder import read_small
 from weightsurgery.checkpoint.locate import open_weights
 from weightsurgery.checkpoint.model import Checkpoint
 from weightsurgery.checkpoint.staging import Destination
-from weightsurgery.errors import SurgeryError, nearest
+from weightsurgery.errors import SurgeryError, nearest, refuse_newer
 from weightsurgery.residual.load import load_residual
 from weightsurgery.residual.model import Residual
 
@@ -45,10 +45,7 @@ class Shelf:
         if not path.exists():
             raise SurgeryError(f"{folder} is not a bank: it has no {MANIFEST}. Make one with `ws bank init`.")
         document = documents.parse(read_small(path), str(path))
-        if type(document.get("format")) is int and document["format"] > FORMAT:
-            raise SurgeryError(
-                f"{path} has bank format {document['format']}; this release reads up to {FORMAT}. Upgrade it."
-            )
+        refuse_newer(str(path), "bank", document.get("format"), FORMAT)
         try:
             entries = {entry["name"]: entry for entry in document["residuals"]}
             if _sealed(document) == document and all(_FILE.fullmatch(entry["file"]) for entry in entries.values()):

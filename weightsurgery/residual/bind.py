@@ -18,11 +18,10 @@ from weightsurgery.checkpoint.tensor import Tensor, is_matrix
 from weightsurgery.checkpoint.views import Difference, Rows, Updated, Zeros, filled_rows, row_count
 from weightsurgery.checkpoint.vocabulary import Table
 from weightsurgery.errors import SurgeryError, refuse_all, some
-from weightsurgery.linalg.arrays import energy
-from weightsurgery.linalg.sharing import share
 from weightsurgery.residual import peft
 from weightsurgery.residual.model import NewRows, Residual
-from weightsurgery.residual.updates import Band, LowRank, Update, same_update, wrong_source
+from weightsurgery.residual.parents import Claim, wrong_parents
+from weightsurgery.residual.updates import Band, LowRank, Update, same_update
 
 NO_TOKENIZERS = ", or give each input its tokenizer so that rows can be matched by token"
 
@@ -50,7 +49,7 @@ class _Binder:
         self.untied: dict[str, str] = {}
         self.replaced: set[str] = set()
         self.unchanged: set[str] = set()
-        self.claims: list[tuple[str, Tensor, Update]] = []
+        self.claims: list[Claim] = []
         self.left_out: set[Literal["tokens", "labels"]] = set()
         """What the side files describe but the selection leaves behind."""
         self.side = residual.side or sidefiles.changes(source.files, residual.origin.files)
@@ -88,7 +87,7 @@ class _Binder:
             if self.selection.copies(name, self.also_called.get(name, name)):  # The fine-tune left it as it was.
                 self.whole[name] = source.tensors[name]
                 self.replaced.add(name)
-        self._check_sources()
+        self.problems += wrong_parents(residual, self.claims)
         self._check_added(added, theirs, homes)
         self._follow_ties()
         refuse_all(self.problems)
@@ -108,6 +107,7 @@ class _Binder:
             parents=parents,
             side=self._side_without_what_was_left_out(),
             notes=tuple(notes),
+            is_checkpoint=False,
         )
 
     def _leave_out(self, name: str, tensor: Tensor, home: str | None) -> None:
@@ -200,17 +200,6 @@ class _Binder:
             self.claims.append((name, original, update))
         return update
 
-    def _check_sources(self) -> None:
-        """Each update must have been made for the tensor that it now stands on. For bands that hashes every value."""
-
-        def problem(claim: tuple[str, Tensor, Update]) -> str:
-            name, original, update = claim
-            fits = _is_parent(original, self.residual.parents.get(name), update)
-            return "" if fits else wrong_source(f"{name} in {self.residual.label}", original)
-
-        hashes = any(isinstance(update, Band) for *_, update in self.claims)
-        self.problems += filter(None, share(problem, self.claims) if hashes else map(problem, self.claims))
-
     def _check_added(self, added: Sequence[str], theirs: Checkpoint, homes: Mapping[str, str]) -> None:
         """A tensor that only seems new would leave its real counterpart untuned."""
         weights = [name for name in added if is_weight(name, theirs.tensors[name])]
@@ -261,12 +250,3 @@ class _Binder:
             keys += [*configs.TASK, "architectures", "learnt_rows"] if labels else []
             after[name] = documents.readable(configs.take(now, was, tuple(keys)))
         return sidefiles.SideChange(before, after)
-
-
-def _is_parent(original: Tensor, parent: str | Tensor | None, update: Update) -> bool:
-    if isinstance(update, Band):
-        return update.digest in (None, compare.exact_digest(original))
-    if isinstance(parent, Tensor):
-        values = compare.sample(original)
-        return energy(compare.sample(parent) - values) <= 2.5e-7 * energy(values)  # A float32 SVD's own error is less.
-    return parent is None or parent == compare.sampled_digest(original)

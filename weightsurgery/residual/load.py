@@ -54,4 +54,4 @@ def load_finetune(what: ResidualLike, role: str = "tuned model") -> Residual:
     if isinstance(what, Residual):
         return what
     file = open_weights(what, role)
-    return as_residual(file) or Residual(file.stem, file, whole=file.tensors)
+    return as_residual(file) or Residual(file.stem, file, whole=file.tensors, is_checkpoint=True)

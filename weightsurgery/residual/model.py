@@ -43,14 +43,12 @@ class Residual:
     record: Document = field(default_factory=dict)
     """How it was made, if it says."""
     notes: tuple[str, ...] = ()
+    is_checkpoint: bool = False
+    """It was opened from a tuned model, and is not yet bound."""
 
     @property
     def label(self) -> str:
         return self.origin.label
-
-    @property
-    def is_checkpoint(self) -> bool:
-        return self.whole is self.origin.tensors
 
     @property
     def kind(self) -> str:

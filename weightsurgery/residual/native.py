@@ -16,7 +16,7 @@ from weightsurgery.checkpoint.sidefiles import SideChange, without_paths
 from weightsurgery.checkpoint.staging import Destination
 from weightsurgery.checkpoint.tensor import MemoryTensor, Tensor, is_matrix, matrix_shape
 from weightsurgery.checkpoint.writer import write_file
-from weightsurgery.errors import SurgeryError
+from weightsurgery.errors import SurgeryError, refuse_newer
 from weightsurgery.linalg.bands import band_size
 from weightsurgery.residual.model import NewRows, Residual
 from weightsurgery.residual.updates import PROBES, AdapterLayer, Band, Dense, LowRank, Update
@@ -89,10 +89,7 @@ def save(residual: Residual, destination: Destination) -> None:
 def read(file: Checkpoint, record: Document) -> Residual:
     description = record["residual"]
     version = description.get("format") if isinstance(description, dict) else None
-    if type(version) is int and version > FORMAT:
-        raise SurgeryError(
-            f"{file.label} has residual format {version}; this release reads up to {FORMAT}. Upgrade it."
-        )
+    refuse_newer(file.label, "residual", version, FORMAT)
     try:
         _require(version == FORMAT, "its format version is missing")
         return _decode(file, record, description)

@@ -20,13 +20,11 @@ from weightsurgery.errors import SurgeryError
 from weightsurgery.methods.merge import combine, sparsify
 from weightsurgery.methods.merge.baggage import merged_baggage
 from weightsurgery.methods.merge.combine import Elected, Mapped, Weighted
-from weightsurgery.methods.merge.recipe import METHODS, PER_INPUT, Recipe
+from weightsurgery.methods.merge.recipe import INTERPOLATING, METHODS, PER_INPUT, Recipe
 from weightsurgery.methods.plan import Bench, Deferred, Outcome, Surgery
 from weightsurgery.residual.class_rows import is_class_head
-from weightsurgery.residual.transport import is_variance
 from weightsurgery.residual.updates import LowRank, scaled
-
-_INTERPOLATING = ("linear", "slerp")
+from weightsurgery.residual.variance import is_variance
 
 
 @dataclass(frozen=True)
@@ -38,7 +36,8 @@ class Mix:
     base: Tensor
     shared: Mapping[str, float]
     own: Sequence[Mapping[str, float]]
-    seed: int
+    seeds: tuple[int, int]
+    """The recipe's and the tensor's."""
     spectral: bool
 
     def weights(self) -> list[float]:
@@ -63,7 +62,7 @@ class Mix:
         return excess if abs(excess) > 1e-12 else 0
 
     def combined(self, updates: Sequence[Tensor], bench: Bench | None = None) -> Tensor:
-        if is_variance(self.name) and self.method not in _INTERPOLATING:  # Merged as ratios, a variance stays positive.
+        if is_variance(self.name) and self.method not in INTERPOLATING:  # Merged as ratios, a variance stays positive.
             logs = [Mapped(_log_ratio, update, self.base) for update in updates]
             return Mapped(lambda _, log, base: base * np.expm1(log), replace(self, name="").combined(logs), self.base)
         if self.method == "slerp":
@@ -86,7 +85,7 @@ class Mix:
         return _sum([*sparse, self.base], [*(factor * weight for weight in weights), self.excess])
 
     def _sparse(self, index: int, update: Tensor) -> Tensor:
-        own, seed = self.own[index], [self.seed, index, zlib.crc32(os.fsencode(self.name))]
+        own, seed = self.own[index], [self.seeds[0], index, self.seeds[1]]
         density = own.get("density", 1)
         if density >= 1 or isinstance(update, Zeros):
             return update
@@ -181,12 +180,14 @@ def merged(surgeries: Sequence[Surgery], recipe: Recipe, seed: int, selection: S
         spectral = (
             method in ("tsv", "iso_c") and is_matrix(base.shape) and not ties.is_token_table(name, base, target.config)
         )
-        mix = Mix(name, method, base, shared, own, seed, spectral)
+        # The names of a tied tensor must draw the same random mask, or they would come apart.
+        tied = min([name, *(ties.twins(target, name) if name in target.tensors else ())])
+        mix = Mix(name, method, base, shared, own, (seed, zlib.crc32(os.fsencode(tied))), spectral)
         filled = [part or Zeros(base) for part in parts]
         by_class = (
             is_class_head(name)
             and b"learnt_rows" in baggage.files.get("config.json", b"")
-            and method not in _INTERPOLATING
+            and method not in INTERPOLATING
         )
         streams = [part for part in filled if isinstance(part, Tensor)]
         if not any(parts) and not (mix.excess and selection.keeps(name)):
@@ -211,7 +212,7 @@ def merged(surgeries: Sequence[Surgery], recipe: Recipe, seed: int, selection: S
         spectral=False,
         reports_distance=False,
         # An average of two 16-bit models often lies halfway between neighbours, and one may equal the first.
-        guarded=method not in _INTERPOLATING,
+        guarded=method not in INTERPOLATING,
     )
 
 

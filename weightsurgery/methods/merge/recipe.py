@@ -31,6 +31,7 @@ METHODS: dict[str, dict[str, float]] = {
     "tsv": {"weight": 1.0, "lambda": 1.0},
     "iso_c": {"weight": 1.0, "lambda": 1.0},
 }
+INTERPOLATING = ("linear", "slerp")
 PER_INPUT = ("weight", "density", "gamma", "epsilon")
 _SWITCHES = ("normalize", "rescale", "filter_wise", "int8_mask")
 _PARAMETERS = (*PER_INPUT, *_SWITCHES, "lambda", "t")

@@ -13,7 +13,15 @@ from weightsurgery.checkpoint.sidefiles import SideChange, tokenizer_of
 from weightsurgery.checkpoint.vocabulary import read_vocabulary
 from weightsurgery.errors import SurgeryError
 from weightsurgery.methods.merge.plan import merged
-from weightsurgery.methods.merge.recipe import METHODS, Input, Recipe, method_named, parameters_of, read_recipe
+from weightsurgery.methods.merge.recipe import (
+    INTERPOLATING,
+    METHODS,
+    Input,
+    Recipe,
+    method_named,
+    parameters_of,
+    read_recipe,
+)
 from weightsurgery.methods.move import plan_moves
 from weightsurgery.methods.options import Options, Settings
 from weightsurgery.methods.perform import perform
@@ -97,7 +105,7 @@ def described(recipe: Recipe, seed: int) -> Document:
 
 def _opened(recipe: Recipe, settings: Settings, *, from_file: bool) -> tuple[Recipe, Checkpoint, list[Residual]]:
     """The recipe with the base listed among the inputs exactly where the method mixes it in; the base; the inputs."""
-    inputs, interpolates = list(recipe.inputs), recipe.method in ("linear", "slerp")
+    inputs, interpolates = list(recipe.inputs), recipe.method in INTERPOLATING
     if recipe.base is None and not interpolates:
         raise SurgeryError(
             f"{recipe.method} needs the model that the inputs were tuned from: --base, or base_model in a recipe."

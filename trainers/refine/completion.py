@@ -1,0 +1,58 @@
+"""Greedy completions of a batch of prompts, with the odds at each token."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from weightsurgery.errors import SurgeryError
+
+_KEPT = 32
+
+
+class Answer(NamedTuple):
+    tokens: list[int]
+    choices: Tensor
+    """For each token, the likeliest candidates; (tokens, kept)."""
+    odds: Tensor
+
+
+def complete(model: Any, prompts: list[list[int]], most: int, is_finished: Callable[[list[int]], bool]) -> list[Answer]:
+    """A finished completion leaves the batch, which `generate` would carry to the end."""
+    ids, mask = padded(prompts, model.device)
+    positions, active = (mask.cumsum(1) - 1).clamp(min=0), list(range(len(prompts)))
+    cache = transformers.DynamicCache(config=model.config)
+    # transformers is renaming this argument model by model, and would swallow a wrong name.
+    accepted = inspect.signature(model.forward).parameters
+    keyword = next((name for name in ("cache", "past_key_values") if name in accepted), None)
+    if keyword is None:
+        raise SurgeryError(f"{type(model).__name__} cannot be the teacher: it does not take transformers' cache.")
+    steps: list[list[tuple[Tensor, Tensor]]] = [[] for _ in prompts]
+    tokens: list[list[int]] = [[] for _ in prompts]
+    for _ in range(most):
+        output = model(ids, attention_mask=mask, position_ids=positions, logits_to_keep=1, **{keyword: cache})
+        logits = output.logits[:, -1].float()
+        odds, choices = logits.softmax(-1).topk(min(_KEPT, logits.shape[-1]))
+        for index, own, chances in zip(active, choices.cpu(), odds.cpu(), strict=True):
+            steps[index].append((own, chances))
+            tokens[index].append(int(own[0]))
+        rows = [row for row, index in enumerate(active) if not is_finished(tokens[index])]
+        if not rows:
+            break
+        going = torch.tensor(rows, device=model.device)
+        if len(rows) < len(active):
+            cache.reorder_cache(going)
+        active, ids, positions = [active[row] for row in rows], choices[going, :1], positions[going, -1:] + 1
+        mask = torch.nn.functional.pad(mask[going], (0, 1), value=1)
+    stacked = [[torch.stack(part) for part in zip(*kept, strict=True)] for kept in steps]
+    return [Answer(own, choices, odds) for own, (choices, odds) in zip(tokens, stacked, strict=True)]
+
+
+def padded(rows: list[list[int]], device: torch.device) -> tuple[Tensor, Tensor]:
+    """The tokens, padded on the left, and their mask."""
+    ids = pad_sequence([torch.tensor(row) for row in rows], True, -1, "left").to(device)
+    return ids.clamp(min=0), (ids >= 0).long()
