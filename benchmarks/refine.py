@@ -14,13 +14,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks import banking
-from benchmarks.timing import WS, measure
+from benchmarks.timing import WS, measure, remove
 from trainers.recipes import Workspace, markdown
 
 SOURCE = "HuggingFaceTB/SmolLM2-135M"
 RELATED, UNRELATED, LARGER = f"{SOURCE}-Instruct", "HuggingFaceTB/SmolLM-135M", "HuggingFaceTB/SmolLM2-360M"
 ENCODER, OTHER_ENCODER = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilbert-base-uncased"
-_ORIGINAL = "source, 4,000 labels"
+_ORIGINAL, _AGAIN = "source, 4,000 labels", "retrained, 4,000 labels"
 
 
 class Row(NamedTuple):
@@ -44,6 +44,8 @@ class Benchmark:
         out = self.work.folder / row.name
 
         def timed() -> dict[str, float]:
+            remove(out)
+            remove(out.with_name(f"{out.name}.resume"))  # A resumed run would show only the rest of its time.
             start = time.perf_counter()
             row.make(out)
             return {"seconds": time.perf_counter() - start}
@@ -61,7 +63,8 @@ class Benchmark:
         key = "text" if target == OTHER_ENCODER else "prompt"
         samples = self.work.folder / f"{count} {key}s.jsonl"
         lines = (json.dumps({key: getattr(question, key)}) + "\n" for question in self.splits.unlabelled[:count])
-        samples.write_text("".join(lines))
+        if not samples.exists():
+            samples.write_text("".join(lines))
         options: list[str | Path] = ["--samples", samples, *shlex.split(self.trial or "")]
         options += ["--stop", banking.STOP] if key == "prompt" else []
         method = f"refine, {count:,} samples" + ("" if self.trial is None else f", trial {self.trial}")
@@ -73,11 +76,12 @@ class Benchmark:
             yield Row(target, "plain addition", partial(self.move, "analogy", target, ["--allow-unrelated"]))
             yield Row(target, "teleport", partial(self.move, "teleport", target, ["--allow-unrelated"]))
             yield from (self.refined(target, count) for count in (128, 512, 2048))
-            yield Row(target, "retrained, 4,000 labels", partial(banking.train_lora, target, self.splits.labelled))
+            yield Row(target, _AGAIN, partial(banking.train_lora, target, self.splits.labelled))
         yield self.refined(LARGER, 2048)
-        yield Row(LARGER, "retrained, 4,000 labels", partial(banking.train_lora, LARGER, self.splits.labelled))
+        yield Row(LARGER, _AGAIN, partial(banking.train_lora, LARGER, self.splits.labelled))
         yield self.classifier
         yield self.refined(OTHER_ENCODER, 2048)
+        yield Row(OTHER_ENCODER, _AGAIN, partial(banking.train_classifier, OTHER_ENCODER, self.splits.labelled))
 
     def accuracy(self, row: Row) -> float:
         split = "test" if self.trial is None else "validation"
@@ -97,7 +101,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder with train.csv and test.csv")
     parser.add_argument("work", type=Path)
-    parser.add_argument("--only", default="*", help="a glob on model/method; processes may share the rows out")
+    parser.add_argument(
+        "--only",
+        default="*",
+        help="a glob on model/method; once the sources are made, processes may share the rows out",
+    )
     parser.add_argument("--trial", metavar="OPTIONS")
     given = parser.parse_args()
     given.work.mkdir(parents=True, exist_ok=True)

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import shlex
 import statistics
 import timeit
 from collections.abc import Callable
@@ -58,7 +57,7 @@ def analogy(setup: Setup) -> None:
 def _teleports(setup: Setup, title: str, source: Path, target: Path, residual: Path) -> None:
     out = setup.work / "out.safetensors"
     ours: Command = [*WS, "teleport", "--src", source, "--tgt", target, "--residual", residual, "-o", out]
-    projected, script = [*ours, "--align", "project"], setup.script("equation_9", source, target, residual, out)
+    projected, script = [*ours, "--align", "project"], setup.script("equation_9", source, target, out, residual)
     commands = {"ws teleport": ours, "ws teleport --align project": projected, "eq. 9 script": script}
     compare(title, {**commands, "cp": ["cp", target, out]}, out, runs=setup.runs)
     report_agreement(out, "ws teleport --align project", "eq. 9 script")
@@ -137,13 +136,10 @@ def bank(setup: Setup) -> None:
         "\nEach residual grows the bank by "
         f"{(sum(path.stat().st_size for path in folder.rglob('*')) - before) / 20e6:.3f} MB"
     )
-    runs = " && ".join(
-        shlex.join(map(str, setup.script("equation_9", source, target, each, out))) for each in residuals
-    )
     ours: Command = [*WS, "bank", "build", folder, "--all", "--each", "--emit", "residual", "--tgt", target, "-o", out]
     compare(
         "20 residuals to one target",
-        {"ws bank build": ours, "eq. 9 script, 20 runs": ["sh", "-c", runs]},
+        {"ws bank build": ours, "eq. 9 script": setup.script("equation_9", source, target, out, *residuals)},
         out,
         runs=setup.runs,
     )
