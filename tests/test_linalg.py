@@ -111,6 +111,16 @@ def test_factors_keep_what_an_exact_svd_keeps(put, shape, decay):
     assert energy(matrix) - energy(matrix - left @ right) > 0.99 * np.sum(spectrum[:8] ** 2)
 
 
+@pytest.mark.parametrize("kind", ["noise", "sparse", "zero"])
+def test_iteration_goes_on_until_the_spectrum_is_found(kind):
+    matrix = np.random.default_rng(0).standard_normal((3000, 1200), dtype=np.float32)
+    if kind != "noise":
+        matrix[:, 3 if kind == "sparse" else 0 :] = 0
+    left, right = lowrank.factorize(Panels.of(matrix), lowrank.Budget(rank=8))
+    np.testing.assert_allclose(right @ right.T, np.eye(8), atol=1e-4)
+    assert energy(left) >= 0.997 * np.linalg.eigvalsh(matrix.T @ matrix)[-8:].sum()
+
+
 def test_energy_chooses_the_least_rank():
     matrix = with_spectrum(20, 10, np.sqrt([5, 3, 1.5, 0.5])).numpy()
     assert [

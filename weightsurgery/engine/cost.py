@@ -32,4 +32,4 @@ def factoring(tensor: Shaped, times: int = 1) -> Cost:
 def sketching(tensor: Shaped, rank: int) -> Cost:
     """Of finding so many leading directions by iteration."""
     rows, columns = matrix_shape(tensor.shape)
-    return Cost(8 * rows * columns, 24.0 * rows * columns * (rank + 16))
+    return Cost(8 * rows * columns, 40.0 * rows * columns * (rank + 16))

@@ -4,11 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from weightsurgery.linalg.arrays import Array, double, empty, like, namespace
-from weightsurgery.linalg.panels import Panels, gram
+from weightsurgery.linalg.arrays import Array, double, empty, energy, like, namespace
+from weightsurgery.linalg.panels import Panels
 from weightsurgery.linalg.svd import spectrum_of_gram
 
 _OVERSAMPLING = 16
+# Iteration ends once two more blocks gain less than this share of the energy. Even on pure noise, less is then left.
+_LEAST_GAIN, _MOST_BLOCKS = 0.005, 16
 
 
 @dataclass(frozen=True)
@@ -60,14 +62,27 @@ def _leading_directions(tall: Panels, rank: int) -> Array:
 
     Plain subspace iteration stalls on the flat spectra of fine-tuning noise. Keeping every block does not.
     """
-    xp = namespace(tall.model)
-    start = np.random.default_rng(0).standard_normal((tall.shape[1], rank + _OVERSAMPLING), dtype=np.float32)
+    xp, k, width = namespace(tall.model), tall.shape[1], rank + _OVERSAMPLING
+    start = np.random.default_rng(0).standard_normal((k, width), dtype=np.float32)
     basis = xp.linalg.qr(like(start, tall.model))[0]
-    images = [tall.times(basis)]
-    for _ in range(5):
-        # Householder QR of everything gives directions orthogonal to the earlier ones even once the range runs out.
-        block = xp.linalg.qr(xp.concat([basis, tall.inner(Panels.of(images[-1]))], axis=1))[0][:, basis.shape[1] :]
-        basis = xp.concat([basis, block], axis=1)
-        images.append(tall.times(block))
-    _, mix = spectrum_of_gram(gram(xp.concat(images, axis=1)))
+    images, held, most = basis[:, :0], 0.0, min(k // width, _MOST_BLOCKS)
+    for count in range(1, most + 1):
+        images = xp.concat([images, tall.inner(Panels.of(tall.times(basis[:, -width:])))], axis=1)
+        if count % 2 == 0 or count == most:
+            s, mix = spectrum_of_gram(basis.T @ images)
+            before, held = held, energy(s[:rank])
+            if held - before <= _LEAST_GAIN * held or count == most:
+                break
+        basis = xp.concat([basis, _beyond(basis, images[:, -width:])], axis=1)
     return basis @ mix[:, :rank]
+
+
+def _beyond(basis: Array, block: Array) -> Array:
+    """As many orthonormal columns as the block has, orthogonal to the basis, that span the rest of the block."""
+    xp, fresh = namespace(basis), block
+    for _ in range(2):
+        fresh = xp.linalg.qr(fresh - basis @ (basis.T @ fresh))[0]
+    if energy(basis.T @ fresh) < 1e-9:
+        return fresh
+    # The range has run out, and only Householder's QR of everything then finds new directions.
+    return xp.linalg.qr(xp.concat([basis, block], axis=1))[0][:, basis.shape[1] :]
