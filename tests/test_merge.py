@@ -17,7 +17,7 @@ from tests.test_adapters import train_adapter
 from tests.test_methods import every_device
 from tests.test_side_files import rows_by_token, write_model
 from weightsurgery.checkpoint.tensor import MemoryTensor
-from weightsurgery.methods.merge import sparsify
+from weightsurgery.methods.merge import sparsify, threshold
 
 WEIGHTS = np.array([0.7, 0.2, 1.1])
 
@@ -134,6 +134,19 @@ def test_the_streamed_top_share_is_that_of_a_stable_sort(size, share, form, late
     expected[order[:count]] = values[order[:count]]
     masked = sparsify.masked(update, sparsify.largest(update, count, later_wins=later_wins), rescale=False)
     np.testing.assert_array_equal(np.concatenate([masked.values(0, 17), masked.values(17, size)]), expected)
+
+
+@pytest.mark.parametrize("levels", [2, 30, 1e6])
+@pytest.mark.parametrize("share", [1e-4, 0.3, 0.5, 0.97, 1])
+def test_the_cut_is_exact_when_the_sample_misleads_and_little_can_be_held(monkeypatch, levels, share):
+    monkeypatch.setattr(threshold, "_MOST_HELD", 500)
+    monkeypatch.setattr(threshold, "_SAMPLE", 2048)
+    values = (np.random.default_rng(0).standard_normal(300_000) * levels).round().astype(np.float32)
+    values[:1024] *= 50
+    count = int(share * values.size)
+    expected, order = np.zeros_like(values), np.argsort(-np.abs(values), kind="stable")[:count]
+    expected[order] = values[order]
+    np.testing.assert_array_equal(values * sparsify.largest(MemoryTensor("update", values), count)(values, 0), expected)
 
 
 @pytest.mark.parametrize("method", ["dare_linear", "della_linear"])

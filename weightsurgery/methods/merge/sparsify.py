@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from weightsurgery.checkpoint.precision import Values
-from weightsurgery.checkpoint.tensor import Tensor, not_finite, spans
+from weightsurgery.checkpoint.tensor import Tensor, spans
 from weightsurgery.checkpoint.views import Scaled, View
 from weightsurgery.errors import SurgeryError
+from weightsurgery.methods.merge.threshold import cut
 
 Mask = Callable[[Values, int], Values]
 """Which of a block's values to keep, given the flat index of its first."""
-_SAMPLE = 1 << 16
 
 
 class Masked(View):
@@ -38,7 +38,7 @@ def masked(update: Tensor, mask: Mask, *, rescale: bool) -> Tensor:
 
 def largest(update: Tensor, count: int, *, later_wins: bool = False) -> Mask:
     """The `count` largest magnitudes. Among equals, which 16-bit updates have many of, place decides."""
-    size, place = _cut(update, count, later_wins) if count > 0 else (math.inf, 0)
+    size, place = cut(update, count, later_wins) if count > 0 else (math.inf, 0)
 
     def mask(values: Values, start: int) -> Values:
         sizes, split = np.abs(values), min(max(place - start, 0), values.size)
@@ -48,50 +48,6 @@ def largest(update: Tensor, count: int, *, later_wins: bool = False) -> Mask:
         return kept
 
     return mask
-
-
-def _cut(update: Tensor, count: int, later_wins: bool) -> tuple[float, int]:
-    """The count-th largest magnitude, and the flat index that splits its equals into kept and dropped.
-
-    A sample brackets that magnitude, and one pass collects only what lies inside the bracket.
-    """
-    brackets = [(0.0, math.inf)]
-    if update.size > 4 * _SAMPLE:
-        starts = np.linspace(0, update.size - 1024, _SAMPLE // 1024).astype(int).tolist()
-        sample = np.sort(np.abs(np.concatenate([update.values(start, start + 1024) for start in starts])))
-        for margin in (0.15, 0.02):
-            low, high = (1 - count / update.size + sign * margin for sign in (-1, 1))
-            brackets.append(
-                (sample[int(low * _SAMPLE)] if low > 0 else 0.0, sample[int(high * _SAMPLE)] if high < 1 else math.inf)
-            )
-    for low, high in reversed(brackets):
-        above, inside = 0, []
-        for start, stop in spans(0, update.size):
-            sizes = np.abs(update.values(start, stop))
-            if not sizes.max() < math.inf:
-                raise not_finite(update)
-            over = sizes > high
-            above += int(np.count_nonzero(over))
-            inside.append(sizes[np.flatnonzero((sizes >= low if low else sizes > 0) ^ over)])
-        candidates, wanted = np.concatenate(inside), count - above
-        if wanted > candidates.size and not low:
-            return 0.0, 0  # Only zeros are left to drop.
-        if 0 < wanted <= candidates.size:
-            candidates.partition(-wanted)
-            size = float(candidates[-wanted])
-            equals = [int(np.count_nonzero(block == size)) for block in inside]
-            kept = wanted - int(np.count_nonzero(candidates > size))
-            return size, _place_of(update, size, equals, sum(equals) - kept if later_wins else kept)
-    raise AssertionError("the widest bracket holds everything")
-
-
-def _place_of(update: Tensor, size: float, equals: Sequence[int], preceding: int) -> int:
-    """The flat index before which lie exactly `preceding` entries of this magnitude; `equals` counts them by block."""
-    for (start, stop), found in zip(spans(0, update.size), equals, strict=True):
-        if preceding < found:
-            return start + int(np.flatnonzero(np.abs(update.values(start, stop)) == size)[preceding])
-        preceding -= found
-    return update.size
 
 
 def without_outliers(update: Tensor, density: float, gamma: float) -> Mask:
