@@ -91,10 +91,8 @@ def refine(
         "name": Path(samples).name,
         "fingerprint": hashlib.sha256(os.fsencode(listing)).hexdigest()[:16],
     }
-    run, transfer = (
-        Run(out, settings, runtime, {**inputs, "emit": emit}, force=force),
-        _transfer(finetune, old, new, emit),
-    )
+    run = Run(out, settings, runtime, {**inputs, "emit": emit}, force=force)
+    transfer = _transfer(finetune, old, new, emit)
     lesson.admit(new if transfer is None else replace(new, files=transfer.baggage.files))
     with torch.no_grad(), runtime.autocast():
         lesson.ask_teacher(teacher)

@@ -87,9 +87,8 @@ class Device:
             import torch
 
             try:
-                torch.linalg.inv(
-                    torch.eye(2, device=seat.name)
-                )  # torch loads its solvers lazily, and not thread-safely.
+                # torch loads its solvers lazily, and not thread-safely.
+                torch.linalg.inv(torch.eye(2, device=seat.name))
                 seat.room = 0.8 * torch.cuda.mem_get_info(seat.name)[0]
             except RuntimeError as error:  # It is full, or another process has it exclusively.
                 if not self._optional:
@@ -159,6 +158,5 @@ def choose(request: str | Device, operations: float, ranks: Ranks = Ranks()) -> 
         return Device()
     if request == "mps" or not chosen or max(chosen) >= present:
         raise SurgeryError(f"torch finds no device {request} on this machine. Use --device cpu.")
-    return Device(
-        *(f"cuda:{index}" for index in chosen[ranks.place % len(chosen) :: ranks.here]), optional=request == "auto"
-    )
+    own = chosen[ranks.place % len(chosen) :: ranks.here]
+    return Device(*(f"cuda:{index}" for index in own), optional=request == "auto")
