@@ -4,17 +4,7 @@ from typing import Any
 
 import click
 
-from trainers.commands.shared import (
-    CLASSES,
-    OUT,
-    SCHEDULE,
-    SIZE,
-    api,
-    describe_training,
-    run,
-    setting,
-    stacked,
-)
+from trainers.commands.shared import CLASSES, OUT, SCHEDULE, SIZE, api, describe_training, run, setting, stacked
 from weightsurgery.cli.shared import options
 
 

@@ -41,16 +41,21 @@ class ClassifierLesson(Lesson):
         preprocessor(student, self._readers)
 
     def _load(self, checkpoint: Checkpoint, *, new_head: bool) -> Any:
-        reader = self._reader = preprocessor(checkpoint, self._readers)
+        self._reader, self._borrows_pad = preprocessor(checkpoint, self._readers), False
         model = build(checkpoint, self._models, new_head=new_head)
-        self._borrows_pad = not self._of_images and reader.pad_token is None
-        if self._borrows_pad:
-            reader.pad_token = reader.eos_token
-        if not self._of_images and model.config.pad_token_id is None:
-            model.config.pad_token_id = reader.pad_token_id
-        if not self._of_images and reader.model_max_length > positions(model.config):
-            reader.model_max_length = positions(model.config) - 2  # RoBERTa's kin number their positions from 2.
+        if not self._of_images:
+            self._fit_tokenizer(model.config)
         return model.to(self.runtime.device).eval().requires_grad_(False)
+
+    def _fit_tokenizer(self, config: Any) -> None:
+        """So that any texts can be padded into a batch, and are cut to what the model reads."""
+        reader = self._reader
+        if reader.pad_token is None:
+            reader.pad_token, self._borrows_pad = reader.eos_token, True
+        if config.pad_token_id is None:
+            config.pad_token_id = reader.pad_token_id
+        if reader.model_max_length > positions(config):
+            reader.model_max_length = positions(config) - 2  # RoBERTa's kin number their positions from 2.
 
     def length(self, index: int) -> int:
         return 0 if self._of_images else len(self.samples[index])

@@ -23,8 +23,8 @@ class Answer(NamedTuple):
 
 def complete(model: Any, prompts: list[list[int]], most: int, is_finished: Callable[[list[int]], bool]) -> list[Answer]:
     """A finished completion leaves the batch, which `generate` would carry to the end."""
-    ids, mask = padded(prompts, model.device)
-    positions, active = (mask.cumsum(1) - 1).clamp(min=0), list(range(len(prompts)))
+    ids, mask, positions = padded(prompts, model.device)
+    active = list(range(len(prompts)))
     cache = transformers.DynamicCache(config=model.config)
     # transformers is renaming this argument model by model, and would swallow a wrong name.
     accepted = inspect.signature(model.forward).parameters
@@ -52,7 +52,8 @@ def complete(model: Any, prompts: list[list[int]], most: int, is_finished: Calla
     return [Answer(own, choices, odds) for own, (choices, odds) in zip(tokens, stacked, strict=True)]
 
 
-def padded(rows: list[list[int]], device: torch.device) -> tuple[Tensor, Tensor]:
-    """The tokens, padded on the left, and their mask."""
+def padded(rows: list[list[int]], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """The tokens, padded on the left; their mask; and each one's position in its own row."""
     ids = pad_sequence([torch.tensor(row) for row in rows], True, -1, "left").to(device)
-    return ids.clamp(min=0), (ids >= 0).long()
+    mask = (ids >= 0).long()
+    return ids.clamp(min=0), mask, (mask.cumsum(1) - 1).clamp(min=0)

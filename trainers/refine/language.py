@@ -102,9 +102,9 @@ class LanguageLesson(Lesson):
     def _forward(self, indices: Sequence[int]) -> tuple[Tensor, list[Tensor]]:
         """The loss, and for each sample which of its tokens the student would have written."""
         answers, device = [self._answers[index] for index in indices], self.model.device
-        ids, mask = padded([(self._prompts[i] + a.tokens)[:-1] for i, a in zip(indices, answers, strict=True)], device)
+        rows = [(self._prompts[index] + answer.tokens)[:-1] for index, answer in zip(indices, answers, strict=True)]
+        ids, mask, places = padded(rows, device)
         counts = [len(answer.tokens) for answer in answers]
-        places = (mask.cumsum(1) - 1).clamp(min=0)
         # Only the completions' places go through the output head, which is a third of a small model.
         with self.runtime.attention(ids.shape[1]):
             output = self.model(

@@ -181,7 +181,8 @@ def merged(surgeries: Sequence[Surgery], recipe: Recipe, seed: int, selection: S
             method in ("tsv", "iso_c") and is_matrix(base.shape) and not ties.is_token_table(name, base, target.config)
         )
         # The names of a tied tensor must draw the same random mask, or they would come apart.
-        tied = min([name, *(ties.twins(target, name) if name in target.tensors else ())])
+        draws = method.startswith(("dare", "della")) and name in target.tensors
+        tied = min([name, *ties.twins(target, name)]) if draws else name
         mix = Mix(name, method, base, shared, own, (seed, zlib.crc32(os.fsencode(tied))), spectral)
         filled = [part or Zeros(base) for part in parts]
         by_class = (
