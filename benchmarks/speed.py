@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 import weightsurgery as ws
 from benchmarks import inputs, mergekit
 from benchmarks.timing import PEERS, WS, Command, compare, kept, largest_difference, measure, remove
-from weightsurgery.checkpoint.hub import download
+from weightsurgery.formats.hub import download
 from weightsurgery.nn import LiveBank
 
 

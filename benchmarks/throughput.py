@@ -25,7 +25,7 @@ from trainers.samo.adapt import SamoSettings, samo_task, train_samo
 from trainers.samo.gate import dice_loss, gate_targets
 from trainers.samo.network import grid_of
 from trainers.samo.source import train_source
-from weightsurgery.checkpoint.locate import open_weights
+from weightsurgery.formats.checkpoint.reader import open_weights
 
 DETR, SIZE, EPOCHS = "facebook/detr-resnet-50", 320, 12
 

@@ -120,4 +120,4 @@ def shrink_panels(monkeypatch):
     """Makes small matrices take the path of huge ones: read in panels, multiplied in tiles, and never kept."""
     for name, size in {"PANEL_ROWS": 16, "PANEL_SIZE": 1, "TILE": 13, "KEPT_SIZE": 0}.items():
         monkeypatch.setattr(f"weightsurgery.linalg.panels.{name}", size)
-    monkeypatch.setattr("weightsurgery.residual.matrices.PANEL_SIZE", 1)
+    monkeypatch.setattr("weightsurgery.tensors.matrices.PANEL_SIZE", 1)

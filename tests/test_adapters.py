@@ -14,7 +14,7 @@ import weightsurgery as ws
 from tests import papers
 from tests.builders import assert_same, load, nudged, save, shaken, tiny_llama, weights, word_tokenizer
 from tests.test_names import tiny_vit
-from weightsurgery.residual.abra import sketch_vectors
+from weightsurgery.formats.abra import sketch_vectors
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -12,8 +12,8 @@ import weightsurgery as ws
 from tests.builders import assert_same, load, nudged, save, shaken, snapshot, tiny_llama, weights
 from tests.test_methods import tuned_as
 from weightsurgery.nn import LiveBank
-from weightsurgery.residual import bank as bank_format
-from weightsurgery.residual import transport
+from weightsurgery.formats import bank as bank_format
+from weightsurgery.delta import layer
 
 KINDS = ("svft", "lora", "dense")
 
@@ -57,8 +57,8 @@ def test_building_several_is_merging_their_teleports(bank, method):
 
 def test_alignment_is_computed_once_for_all_residuals(bank, monkeypatch):
     bank.add("svft.safetensors", name="again")
-    calls, decompose = [], transport.gauge_fixed_svd
-    monkeypatch.setattr(transport, "gauge_fixed_svd", lambda *a, **k: calls.append(1) or decompose(*a, **k))
+    calls, decompose = [], layer.gauge_fixed_svd
+    monkeypatch.setattr(layer, "gauge_fixed_svd", lambda *a, **k: calls.append(1) or decompose(*a, **k))
     bank.build(["svft", "again"], target="tgt.safetensors", each=True, emit="residual")
     assert len(calls) == 4
     assert_same(ws.apply("tgt+again.safetensors", base=load("tgt.safetensors")).state_dict, teleported("svft"), 1e-6)
@@ -106,7 +106,7 @@ def test_concurrent_adds_lose_nothing(bank):
 
 
 def test_a_crash_before_the_manifest_leaves_the_bank_valid(bank):
-    crash = f"import os, {bank_format.__name__} as b, weightsurgery as ws; b.Shelf.write = lambda _: os._exit(9); "
+    crash = f"import os, {bank_format.__name__} as b, weightsurgery as ws; b.BankManifest.write = lambda _: os._exit(9); "
     assert (
         subprocess.run(
             [sys.executable, "-c", crash + "ws.Bank('bank').add('dense.safetensors', name='svft', force=True)"]

@@ -83,7 +83,7 @@ def test_idle_workers_share_a_step_and_a_helpers_error_surfaces():
 
 def test_layers_spread_over_devices_within_each_ones_memory():
     device, loads = Device("cpu", "cpu"), []
-    for seat in device._seats:
+    for seat in device._devices:
         seat.room = 25 << 20
 
     def work(put):
@@ -154,7 +154,7 @@ def test_an_embedding_is_never_held_in_several_copies(monkeypatch, job, copies):
 @pytest.mark.parametrize("optional", [False, True])
 def test_a_full_device_gets_no_layer_and_auto_keeps_what_fits_nowhere(optional):
     device = Device("cpu", "cpu", optional=optional)
-    full, free = device._seats
+    full, free = device._devices
     full.room, free.room = 1, 100 << 20
 
     def work(put):

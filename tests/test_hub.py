@@ -15,9 +15,9 @@ import weightsurgery as ws
 from tests import papers
 from tests.builders import assert_same, load, save
 from tests.test_adapters import train_adapter
-from weightsurgery.checkpoint.hub import download
-from weightsurgery.checkpoint.labels import unused_rows
-from weightsurgery.checkpoint.locate import open_weights
+from weightsurgery.formats.hub import download
+from weightsurgery.model.labels import unused_rows
+from weightsurgery.formats.checkpoint.reader import open_weights
 
 pytestmark = [pytest.mark.hub, pytest.mark.filterwarnings("ignore::UserWarning")]
 SMOL = "HuggingFaceTB/SmolLM2-135M"

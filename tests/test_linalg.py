@@ -6,13 +6,14 @@ from hypothesis import strategies as st
 
 from tests import papers
 from tests.builders import shrink_panels, with_spectrum
-from weightsurgery.checkpoint.tensor import MemoryTensor
+from weightsurgery.tensors.tensor import MemoryTensor
 from weightsurgery.linalg import bands, lowrank, procrustes, subspaces
 from weightsurgery.linalg.arrays import energy, to_numpy
 from weightsurgery.linalg.panels import Panels
 from weightsurgery.linalg.svd import gauge_fixed_svd
-from weightsurgery.residual.transport import Layer
-from weightsurgery.residual.updates import Band
+from weightsurgery.delta.layer import Layer
+from weightsurgery.delta.transport import ALIGNMENTS
+from weightsurgery.delta.band import Band
 
 CUDA = pytest.param(
     lambda a: torch.tensor(a).cuda(),
@@ -83,7 +84,7 @@ def test_every_route_of_alignment_is_the_paper(put, project, condition, drift):
     assert papers.relative_error(update + change, expected) < 2e-5
     layer = Layer(MemoryTensor("source", source), MemoryTensor("target", target), put)
     band = Band.of(layer.source, layer.source_basis, bands.from_matrix(core, 2), 2)
-    moved = layer.move(band, "project" if project else "procrustes")
+    moved = ALIGNMENTS["project" if project else "procrustes"].move(band, layer)
     assert papers.relative_error(moved.update.matrix(), expected) < 2e-5
     assert moved.departure**0.5 == pytest.approx(np.linalg.norm(expected - update), rel=0.03, abs=2e-4)
 
@@ -138,7 +139,7 @@ def test_energy_chooses_the_least_rank():
 @pytest.mark.parametrize("condition", [3, 1e3, 3e6])
 def test_a_float32_basis_has_the_gauge_of_a_float64_one(put, shape, condition):
     matrix = with_spectrum(*shape, np.geomspace(1, 1 / condition, 60)).float().numpy()
-    basis, (u, _, v) = svd_of(put(matrix), model=put(matrix[:0])), papers.signed_svd(matrix.astype(float))
+    basis, (u, _, v) = svd_of(put(matrix), prototype=put(matrix[:0])), papers.signed_svd(matrix.astype(float))
     for side, expected in zip(basis.sides, (u, v), strict=True):
         assert to_numpy(side.whole()).dtype == np.float32
         np.testing.assert_allclose(to_numpy(side.whole()), expected, atol=3e-6)
@@ -149,7 +150,7 @@ def test_a_sign_that_float32_cannot_tell_is_taken_from_float64(lead):
     rng = np.random.default_rng(0)
     u = np.linalg.qr(np.c_[[2 + lead, -2, *rng.uniform(-0.2, 0.2, 38)], rng.normal(size=(40, 3))])[0]
     matrix = u * [4, 3, 2, 1] @ np.linalg.qr(rng.normal(size=(4, 4)))[0]
-    found = svd_of(matrix, model=np.zeros(0, np.float32)).sides[0].whole()
+    found = svd_of(matrix, prototype=np.zeros(0, np.float32)).sides[0].whole()
     assert np.sign(found[0, 0]) == np.sign(lead)
 
 

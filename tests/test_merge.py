@@ -16,8 +16,9 @@ from tests.builders import assert_same, load, nudged, save_folder, shaken, tiny_
 from tests.test_adapters import train_adapter
 from tests.test_methods import every_device
 from tests.test_side_files import rows_by_token, write_model
-from weightsurgery.checkpoint.tensor import MemoryTensor
-from weightsurgery.methods.merge import sparsify, threshold
+from weightsurgery.tensors.tensor import MemoryTensor
+from weightsurgery.ops.merge import sparsify
+from weightsurgery.ops.merge import threshold
 
 WEIGHTS = np.array([0.7, 0.2, 1.1])
 

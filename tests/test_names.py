@@ -10,7 +10,7 @@ import transformers
 
 import weightsurgery as ws
 from tests.builders import MOVE, assert_same, load, nudged, save, save_folder, shaken, summed, tiny_llama, trio, weights
-from weightsurgery.checkpoint import blueprint, names
+from weightsurgery.model.families import transformers as family
 
 
 def prefixed(prefix, state):
@@ -61,7 +61,7 @@ def test_names_that_transformers_changes_in_memory(monkeypatch):
     assert load("out").keys() == load("tgt").keys()
     expected = summed(source.state_dict(), target.state_dict(), tuned.state_dict())
     assert_same(type(source).from_pretrained("out").state_dict(), expected)
-    monkeypatch.setattr(names, "blueprint", lambda config: None)
+    monkeypatch.setattr(family, "is_installed", lambda: False)
     with pytest.raises(ws.SurgeryError, match="--rename"):
         ws.analogy(source="src", target="tgt", tuned=tuned.state_dict(), out="without")
 
@@ -145,7 +145,7 @@ def test_a_head_travels_with_its_labels(through_residual, monkeypatch):
     tuned.distilbert = source.distilbert
     tuned = shaken(tuned, 2)
     source.save_pretrained("src"), shaken(source, 1).save_pretrained("tgt"), tuned.save_pretrained("tuned")
-    monkeypatch.setattr(blueprint, "_build", None)  # A plain head is no reason to import transformers.
+    monkeypatch.setattr(family, "knows", None)  # A plain head is no reason to import transformers.
     finetune = {"residual": ws.extract(base="src", tuned="tuned").out} if through_residual else {"tuned": "tuned"}
     summary = ws.teleport(source="src", target="tgt", out="out", **finetune)
     model, report = transformers.AutoModelForSequenceClassification.from_pretrained("out", output_loading_info=True)

@@ -14,7 +14,7 @@ import pytest
 import weightsurgery as ws
 from tests.builders import MOVE, assert_same, load, nudged, save_folder, snapshot, summed, trio, weights
 from tests.test_bad_files import refused
-from weightsurgery.checkpoint import staging
+from weightsurgery.engine import staging
 
 FOLDERS = "analogy --src src.safetensors --tuned tuned.safetensors --tgt tgt --force -o"
 

@@ -2,7 +2,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from weightsurgery.checkpoint import precision
+from weightsurgery.tensors import precision
 
 HALVES = [("BF16", ml_dtypes.bfloat16), ("F16", np.float16)]
 

@@ -20,8 +20,8 @@ from trainers.samo.files import load_network
 from trainers.samo.gate import gate_targets, masks_from
 from trainers.samo.network import Network, plain_detector
 from trainers.samo.source import train_source
-from weightsurgery.checkpoint.locate import open_weights
-from weightsurgery.checkpoint.samo import Architecture, Units, architecture_of
+from weightsurgery.formats.checkpoint.reader import open_weights
+from weightsurgery.model.families.samo import Architecture, Units, architecture_of
 
 CPU = torch.device("cpu")
 SMALL = {"backbone": "resnet18", "weights": "none", "image_size": 64, "rois": 8, "roi_size": 4, "max_steps": 2}

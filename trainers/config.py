@@ -7,8 +7,8 @@ import pydantic
 from pydantic import Field
 
 from trainers.data.dataset import tidy
-from weightsurgery.checkpoint.locate import PathLike
-from weightsurgery.checkpoint.yamlfile import read_yaml, unknown_keys
+from weightsurgery.formats.checkpoint.reader import PathLike
+from weightsurgery.formats.yaml_file import read_yaml, unknown_keys
 from weightsurgery.errors import SurgeryError, refuse_all
 
 Precision = Literal["auto", "fastest", "fp32", "bf16"]

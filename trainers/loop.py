@@ -20,8 +20,8 @@ import torch
 
 from trainers.config import Schedule
 from trainers.runtime import Runtime
-from weightsurgery.checkpoint.documents import Document
-from weightsurgery.checkpoint.staging import Destination
+from weightsurgery.documents import Document
+from weightsurgery.engine.staging import Destination
 from weightsurgery.engine.progress import progress_bar
 from weightsurgery.errors import SurgeryError
 

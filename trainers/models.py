@@ -11,13 +11,13 @@ import torch
 import transformers
 
 import weightsurgery as ws
-from weightsurgery.checkpoint.locate import CheckpointLike
-from weightsurgery.checkpoint.model import Checkpoint
-from weightsurgery.checkpoint.sidefiles import tokenizer_of
-from weightsurgery.checkpoint.statedict import unwrap, wrap_all
+from weightsurgery.formats.checkpoint.reader import CheckpointLike
+from weightsurgery.model.model import Checkpoint
+from weightsurgery.model.side_files import tokenizer_of
+from weightsurgery.tensors.arrays import unwrap, wrap_all
 from weightsurgery.errors import SurgeryError, some
-from weightsurgery.methods.options import Settings
-from weightsurgery.residual.load import ResidualLike
+from weightsurgery.options import Settings
+from weightsurgery.formats.registry import ResidualLike
 
 
 def open_checkpoint(

@@ -12,9 +12,9 @@ import numpy as np
 from trainers.config import Config
 from trainers.data.dataset import Dataset
 from trainers.data.open import open_dataset
-from weightsurgery.checkpoint import documents
-from weightsurgery.checkpoint.documents import Document
-from weightsurgery.checkpoint.staging import Destination
+from weightsurgery import documents
+from weightsurgery.documents import Document
+from weightsurgery.engine.staging import Destination
 from weightsurgery.errors import SurgeryError
 
 

@@ -8,17 +8,17 @@ from pathlib import Path
 import torch
 
 from trainers.loop import Trained
-from weightsurgery.checkpoint.documents import Document
-from weightsurgery.checkpoint.model import Checkpoint, Files
-from weightsurgery.checkpoint.names import match
-from weightsurgery.checkpoint.statedict import wrap
-from weightsurgery.checkpoint.tensor import Tensor
+from weightsurgery.documents import Document
+from weightsurgery.model.model import Checkpoint, Files
+from weightsurgery.model.names import match
+from weightsurgery.tensors.arrays import wrap
+from weightsurgery.tensors.tensor import Tensor
 from weightsurgery.errors import SurgeryError, some
-from weightsurgery.methods.move import plan_move
-from weightsurgery.methods.options import Emit, Settings
-from weightsurgery.methods.perform import perform
-from weightsurgery.residual.model import Residual
-from weightsurgery.residual.transfer import line_up
+from weightsurgery.ops.move import plan_move
+from weightsurgery.options import Emit, Settings
+from weightsurgery.ops.perform import perform
+from weightsurgery.delta.finetune import Residual
+from weightsurgery.delta.align import line_up
 
 
 @dataclass(frozen=True)

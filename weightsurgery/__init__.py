@@ -10,17 +10,17 @@ from weightsurgery.errors import SurgeryError
 from weightsurgery.version import __version__
 
 if TYPE_CHECKING:
+    from weightsurgery.delta.finetune import FineTune as Residual
     from weightsurgery.diagnostics.inspection import inspect
-    from weightsurgery.methods.bank import Bank
-    from weightsurgery.methods.decompose import decompose
-    from weightsurgery.methods.experts import expand_experts, join_experts, list_experts, merge_experts, split_experts
-    from weightsurgery.methods.extract import extract
-    from weightsurgery.methods.merge.run import merge
-    from weightsurgery.methods.move import analogy, apply, paramdelta, teleport
-    from weightsurgery.methods.options import Options
-    from weightsurgery.methods.summary import Summary
-    from weightsurgery.residual.load import load_residual
-    from weightsurgery.residual.model import Residual
+    from weightsurgery.formats.registry import load_residual
+    from weightsurgery.ops.bank import Bank
+    from weightsurgery.ops.decompose import decompose
+    from weightsurgery.ops.experts import expand_experts, join_experts, list_experts, merge_experts, split_experts
+    from weightsurgery.ops.extract import extract
+    from weightsurgery.ops.merge.run import merge
+    from weightsurgery.ops.move import analogy, apply, paramdelta, teleport
+    from weightsurgery.ops.summary import Summary
+    from weightsurgery.options import Options
 
 __all__ = [
     "Bank",
@@ -46,22 +46,23 @@ __all__ = [
 ]
 
 _HOMES = {
-    "methods.experts": ("expand_experts", "join_experts", "list_experts", "merge_experts", "split_experts"),
     "diagnostics.inspection": ("inspect",),
-    "methods.bank": ("Bank",),
-    "methods.merge.run": ("merge",),
-    "methods.decompose": ("decompose",),
-    "methods.extract": ("extract",),
-    "methods.move": ("analogy", "apply", "paramdelta", "teleport"),
-    "methods.options": ("Options",),
-    "methods.summary": ("Summary",),
-    "residual.load": ("load_residual",),
-    "residual.model": ("Residual",),
+    "delta.finetune": ("FineTune",),
+    "formats.registry": ("load_residual",),
+    "ops.bank": ("Bank",),
+    "ops.decompose": ("decompose",),
+    "ops.experts": ("expand_experts", "join_experts", "list_experts", "merge_experts", "split_experts"),
+    "ops.extract": ("extract",),
+    "ops.merge.run": ("merge",),
+    "ops.move": ("analogy", "apply", "paramdelta", "teleport"),
+    "ops.summary": ("Summary",),
+    "options": ("Options",),
 }
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        name = "FineTune" if name == "Residual" else name
         for module, names in _HOMES.items():
             if name in names:
                 return getattr(importlib.import_module(f"{__name__}.{module}"), name)

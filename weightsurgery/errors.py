@@ -12,6 +12,10 @@ class SurgeryError(Exception):
     """The inputs or options cannot be used. The message gives subject, finding and remedy."""
 
 
+class UnknownOptionError(SurgeryError, TypeError):
+    """A function was given a keyword that it would not honour."""
+
+
 def refuse_all(problems: Sequence[str]) -> None:
     """Raise one error for all of `problems`, if there are any."""
     if len(problems) == 1:
@@ -31,6 +35,15 @@ def nearest(word: str, known: Iterable[str], count: int = 2) -> str:
     return ", ".join(difflib.get_close_matches(word, list(known), count, cutoff=0)) or "none"
 
 
+def unknown_keys(given: Iterable[object], known: Iterable[str], where: str) -> list[str]:
+    valid = list(known)
+    return [
+        f"{where} has the unknown key {key!r}. The nearest valid one is {nearest(str(key), valid, 1)}."
+        for key in given
+        if key not in valid
+    ]
+
+
 def some(names: Iterable[str], count: int = 3) -> str:
     """The first few of `names`, for a message."""
     listed = list(names)
@@ -45,3 +58,10 @@ def need(module: str, *, extra: str, purpose: str) -> ModuleType:
         raise SurgeryError(
             f"{purpose} needs {module}. In weightsurgery's folder, run: pip install '.[{extra}]'"
         ) from None
+
+
+def quantized(subject: str, scheme: str) -> SurgeryError:
+    return SurgeryError(
+        f"{subject} is quantized ({scheme}), and arithmetic on quantized weights is meaningless. "
+        "Use the model's unquantized safetensors release, and quantize the result afterwards."
+    )

@@ -17,11 +17,11 @@ from trainers.loop import FREE_SETTINGS, Run
 from trainers.models import open_checkpoint
 from trainers.runtime import Runtime
 from trainers.saving import Training
-from weightsurgery.checkpoint.locate import CheckpointLike, PathLike
-from weightsurgery.checkpoint.model import Checkpoint, record
-from weightsurgery.checkpoint.selection import matches
+from weightsurgery.formats.checkpoint.reader import CheckpointLike, PathLike
+from weightsurgery.model.model import Checkpoint, record
+from weightsurgery.model.selection import matches
 from weightsurgery.errors import SurgeryError, refuse_all
-from weightsurgery.methods.outputs import destination
+from weightsurgery.formats.destination import destination
 from weightsurgery.nn import SVFT
 from weightsurgery.nn.names import disk_names
 

@@ -18,9 +18,9 @@ from trainers.models import in_memory, open_checkpoint, result_of
 from trainers.recipes import DataSpec, Workspace, command_for, markdown, spread
 from trainers.refine.run import refine
 from trainers.refine.settings import RefineSettings
-from weightsurgery.checkpoint.documents import Document
-from weightsurgery.checkpoint.model import Checkpoint
-from weightsurgery.checkpoint.staging import Destination
+from weightsurgery.documents import Document
+from weightsurgery.model.model import Checkpoint
+from weightsurgery.engine.staging import Destination
 from weightsurgery.errors import SurgeryError
 
 _REFINE_IMAGES = 256

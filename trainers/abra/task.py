@@ -17,7 +17,7 @@ from trainers.detectors.base import Detector
 from trainers.detectors.criterion import Target
 from trainers.detectors.features import Stem
 from trainers.loop import Task, like_with_like
-from weightsurgery.checkpoint.selection import matches
+from weightsurgery.model.selection import matches
 
 
 class Example(NamedTuple):

@@ -6,8 +6,8 @@ import numpy as np
 
 from trainers.data.dataset import Box, Dataset, Picture
 from trainers.data.images import measured
-from weightsurgery.checkpoint import documents
-from weightsurgery.checkpoint.folder import read_small
+from weightsurgery import documents
+from weightsurgery.formats.folder import read_small
 from weightsurgery.errors import SurgeryError
 
 CLASSES = ("person", "rider", "car", "truck", "bus", "train", "motorcycle", "bicycle")

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from weightsurgery.checkpoint.documents import Document
+from weightsurgery.documents import Document
 from weightsurgery.errors import SurgeryError, nearest, refuse_all
 
 OBJECT = "object"

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from trainers.data.dataset import Picture
-from weightsurgery.checkpoint.locate import PathLike
+from weightsurgery.formats.checkpoint.reader import PathLike
 from weightsurgery.errors import SurgeryError, refuse_all
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff")

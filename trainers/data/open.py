@@ -7,7 +7,7 @@ from pathlib import Path
 from trainers.data.cityscapes import read_cityscapes
 from trainers.data.coco import read_coco
 from trainers.data.dataset import Dataset, plain, tidy
-from weightsurgery.checkpoint.locate import PathLike
+from weightsurgery.formats.checkpoint.reader import PathLike
 from weightsurgery.errors import SurgeryError, some
 
 DataLike = PathLike | Dataset

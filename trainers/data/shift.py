@@ -12,12 +12,12 @@ from trainers.data import restyle
 from trainers.data.dataset import Picture
 from trainers.data.images import decode, relative_names
 from trainers.data.open import DataLike, open_dataset
-from weightsurgery.checkpoint import documents
-from weightsurgery.checkpoint.locate import PathLike
-from weightsurgery.checkpoint.staging import Destination
+from weightsurgery import documents
+from weightsurgery.formats.checkpoint.reader import PathLike
+from weightsurgery.engine.staging import Destination
 from weightsurgery.engine import execute
 from weightsurgery.errors import SurgeryError
-from weightsurgery.methods.options import one_of
+from weightsurgery.options import one_of
 
 
 def shift(

@@ -10,8 +10,8 @@ from defusedxml import ElementTree
 
 from trainers.data.dataset import Box, Dataset, Picture
 from trainers.data.images import images_under, measured
-from weightsurgery.checkpoint.folder import read_small
-from weightsurgery.checkpoint.yamlfile import read_yaml
+from weightsurgery.formats.folder import read_small
+from weightsurgery.formats.yaml_file import read_yaml
 from weightsurgery.errors import SurgeryError, refuse_all
 
 with warnings.catch_warnings(action="ignore"):  # It asks for OpenCV, which reading boxes does not use.

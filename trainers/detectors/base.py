@@ -11,9 +11,9 @@ from torch import Tensor
 
 from trainers.data.images import fitted
 from trainers.detectors.criterion import Target
-from weightsurgery.checkpoint import documents
-from weightsurgery.checkpoint.documents import edited
-from weightsurgery.checkpoint.model import Checkpoint
+from weightsurgery import documents
+from weightsurgery.documents import edited
+from weightsurgery.model.model import Checkpoint
 
 Features = list[Tensor]
 """One image's maps from the stem, each (channels, height, width)."""

@@ -10,9 +10,9 @@ from torch.nn import functional
 from trainers.data.dataset import OBJECT, plain
 from trainers.detectors.base import Detector, Features, padded
 from trainers.detectors.criterion import Target, set_losses
-from weightsurgery.checkpoint import documents
-from weightsurgery.checkpoint.labels import unused_rows, used_rows, with_labels
-from weightsurgery.checkpoint.model import Checkpoint
+from weightsurgery import documents
+from weightsurgery.model.labels import unused_rows, used_rows, with_labels
+from weightsurgery.model.model import Checkpoint
 from weightsurgery.errors import SurgeryError
 
 

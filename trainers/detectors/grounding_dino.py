@@ -17,7 +17,7 @@ from trainers.data.dataset import plain
 from trainers.detectors.base import Detector, Features, padded
 from trainers.detectors.criterion import Target, set_losses
 from trainers.models import preprocessor
-from weightsurgery.checkpoint.model import Checkpoint
+from weightsurgery.model.model import Checkpoint
 from weightsurgery.errors import SurgeryError
 
 _CLASS_WEIGHT = 2.0

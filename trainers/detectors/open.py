@@ -7,7 +7,7 @@ from trainers.detectors.base import Detector
 from trainers.detectors.detr import Detr
 from trainers.detectors.grounding_dino import GroundingDino
 from trainers.models import build
-from weightsurgery.checkpoint.model import Checkpoint
+from weightsurgery.model.model import Checkpoint
 from weightsurgery.errors import SurgeryError
 
 DEFAULT_MODEL = "IDEA-Research/grounding-dino-tiny"

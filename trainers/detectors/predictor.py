@@ -11,7 +11,7 @@ from trainers.detectors.features import FeatureCache, Stem
 from trainers.detectors.open import open_detector
 from trainers.evaluation.metrics import Found
 from trainers.evaluation.predictor import Inference, Predictor
-from weightsurgery.checkpoint.model import Checkpoint
+from weightsurgery.model.model import Checkpoint
 from weightsurgery.errors import SurgeryError
 
 _MOST_DETECTIONS = 300

@@ -14,12 +14,12 @@ from trainers.evaluation.evaluate import as_trained, open_predictor
 from trainers.evaluation.metrics import Found
 from trainers.evaluation.predictor import Inference
 from trainers.models import open_checkpoint
-from weightsurgery.checkpoint import documents
-from weightsurgery.checkpoint.documents import Document
-from weightsurgery.checkpoint.locate import CheckpointLike, PathLike
-from weightsurgery.checkpoint.staging import Destination
+from weightsurgery import documents
+from weightsurgery.documents import Document
+from weightsurgery.formats.checkpoint.reader import CheckpointLike, PathLike
+from weightsurgery.engine.staging import Destination
 from weightsurgery.errors import SurgeryError, nearest, refuse_all
-from weightsurgery.residual.load import ResidualLike, load_residual
+from weightsurgery.formats.registry import ResidualLike, load_residual
 
 
 def detect(

@@ -14,13 +14,13 @@ from trainers.evaluation.metrics import Evaluation, Found, coco_results, score
 from trainers.evaluation.predictor import Inference, Predictor
 from trainers.models import open_checkpoint
 from trainers.samo.predictor import SamoPredictor
-from weightsurgery.checkpoint import samo
-from weightsurgery.checkpoint.locate import CheckpointLike, PathLike
-from weightsurgery.checkpoint.model import Checkpoint
-from weightsurgery.checkpoint.staging import Destination
+from weightsurgery.model.families import samo
+from weightsurgery.formats.checkpoint.reader import CheckpointLike, PathLike
+from weightsurgery.model.model import Checkpoint
+from weightsurgery.engine.staging import Destination
 from weightsurgery.errors import SurgeryError
-from weightsurgery.residual.load import ResidualLike, load_residual
-from weightsurgery.residual.model import Residual
+from weightsurgery.formats.registry import ResidualLike, load_residual
+from weightsurgery.delta.finetune import Residual
 
 
 def evaluate(

@@ -12,13 +12,13 @@ from trainers.detectors.features import FeatureCache
 from trainers.evaluation.evaluate import as_trained, measure, open_predictor, scored_part
 from trainers.evaluation.predictor import Inference
 from trainers.models import in_memory, open_checkpoint, result_of
-from weightsurgery.checkpoint.documents import Document
-from weightsurgery.checkpoint.locate import CheckpointLike, PathLike
-from weightsurgery.checkpoint.model import Checkpoint
-from weightsurgery.methods.move import the_finetune
-from weightsurgery.methods.options import finite_scale, one_of
-from weightsurgery.methods.outputs import destination
-from weightsurgery.residual.load import ResidualLike
+from weightsurgery.documents import Document
+from weightsurgery.formats.checkpoint.reader import CheckpointLike, PathLike
+from weightsurgery.model.model import Checkpoint
+from weightsurgery.ops.move import the_finetune
+from weightsurgery.options import finite_scale, one_of
+from weightsurgery.formats.destination import destination
+from weightsurgery.formats.registry import ResidualLike
 
 STAY = "source"
 METHODS: dict[str, Callable[..., ws.Summary]] = {

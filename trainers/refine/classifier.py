@@ -17,8 +17,9 @@ from trainers.refine.lesson import Lesson
 from trainers.refine.samples import read_samples
 from trainers.refine.settings import RefineSettings
 from trainers.runtime import Runtime
-from weightsurgery.checkpoint import configs, documents
-from weightsurgery.checkpoint.model import Checkpoint
+from weightsurgery.model import configs
+from weightsurgery import documents
+from weightsurgery.model.model import Checkpoint
 from weightsurgery.engine.progress import progress_bar
 from weightsurgery.errors import SurgeryError
 

@@ -24,10 +24,10 @@ from trainers.refine.settings import RefineSettings
 from trainers.runtime import Runtime
 from trainers.samo.predictor import SamoPredictor
 from trainers.samo.source import SourceTask
-from weightsurgery.checkpoint.model import Checkpoint
-from weightsurgery.checkpoint.selection import matches
+from weightsurgery.model.model import Checkpoint
+from weightsurgery.model.selection import matches
 from weightsurgery.errors import SurgeryError
-from weightsurgery.residual.model import Residual
+from weightsurgery.delta.finetune import Residual
 
 
 class DetectionLesson(Lesson):

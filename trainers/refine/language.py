@@ -15,8 +15,8 @@ from trainers.refine.lesson import Lesson
 from trainers.refine.samples import Sample, read_samples
 from trainers.refine.settings import RefineSettings
 from trainers.runtime import Runtime
-from weightsurgery.checkpoint import documents
-from weightsurgery.checkpoint.model import Checkpoint
+from weightsurgery import documents
+from weightsurgery.model.model import Checkpoint
 from weightsurgery.engine.progress import progress_bar
 from weightsurgery.errors import SurgeryError
 

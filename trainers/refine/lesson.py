@@ -10,7 +10,7 @@ import torch
 from trainers.refine.lora import linear_layers
 from trainers.refine.settings import RefineSettings
 from trainers.runtime import Runtime
-from weightsurgery.checkpoint.model import Checkpoint
+from weightsurgery.model.model import Checkpoint
 
 
 class Lesson(ABC):

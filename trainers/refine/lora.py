@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from weightsurgery.checkpoint.statedict import wrap
-from weightsurgery.residual.updates import LowRank
+from weightsurgery.tensors.arrays import wrap
+from weightsurgery.delta.update import LowRank
 
 
 def linear_layers(model: nn.Module) -> dict[str, nn.Module]:

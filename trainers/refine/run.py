@@ -22,26 +22,26 @@ from trainers.refine.lora import Lora
 from trainers.refine.settings import RefineSettings
 from trainers.runtime import Runtime
 from trainers.saving import Training
-from weightsurgery.checkpoint import samo
-from weightsurgery.checkpoint.blueprint import blueprint
-from weightsurgery.checkpoint.locate import CheckpointLike, PathLike
-from weightsurgery.checkpoint.model import Checkpoint, record
-from weightsurgery.checkpoint.names import match
-from weightsurgery.checkpoint.selection import Selection
-from weightsurgery.checkpoint.sidefiles import changes
-from weightsurgery.checkpoint.statedict import wrap
-from weightsurgery.checkpoint.tensor import Tensor
-from weightsurgery.checkpoint.views import Sum
+from weightsurgery.model.families import samo
+from weightsurgery.model.families.transformers import blueprint
+from weightsurgery.formats.checkpoint.reader import CheckpointLike, PathLike
+from weightsurgery.model.model import Checkpoint, record
+from weightsurgery.model.names import match
+from weightsurgery.model.selection import Selection
+from weightsurgery.model.side_files import changes
+from weightsurgery.tensors.arrays import wrap
+from weightsurgery.tensors.tensor import Tensor
+from weightsurgery.tensors.views import Sum
 from weightsurgery.errors import SurgeryError
-from weightsurgery.methods.move import the_finetune
-from weightsurgery.methods.options import Emit, one_of
-from weightsurgery.methods.outputs import destination
+from weightsurgery.ops.move import the_finetune
+from weightsurgery.options import Emit, one_of
+from weightsurgery.formats.destination import destination
 from weightsurgery.nn.names import disk_names
-from weightsurgery.residual.load import ResidualLike
-from weightsurgery.residual.model import Residual
-from weightsurgery.residual.transfer import Transfer, line_up, require_related
-from weightsurgery.residual.transport import Layer
-from weightsurgery.residual.updates import LowRank
+from weightsurgery.formats.registry import ResidualLike
+from weightsurgery.delta.finetune import Residual
+from weightsurgery.delta.align import Transfer, line_up, require_related
+from weightsurgery.delta.transport import Layer
+from weightsurgery.delta.update import LowRank
 
 _FEWEST_SAMPLES = 16
 

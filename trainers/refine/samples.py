@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from weightsurgery.checkpoint.folder import read_small
+from weightsurgery.formats.folder import read_small
 from weightsurgery.errors import SurgeryError, refuse_all
 
 Sample = str | list[dict[str, str]]

@@ -22,13 +22,13 @@ from trainers.samo.files import as_input, load_network, mirrored, save_network
 from trainers.samo.gate import dice_loss, gate_targets
 from trainers.samo.network import Boxes, Network, grid_of
 from trainers.saving import Training
-from weightsurgery.checkpoint.locate import CheckpointLike, PathLike
-from weightsurgery.checkpoint.model import Checkpoint, record
-from weightsurgery.checkpoint.samo import Interval, Units, architecture_of
-from weightsurgery.checkpoint.staging import Destination
+from weightsurgery.formats.checkpoint.reader import CheckpointLike, PathLike
+from weightsurgery.model.model import Checkpoint, record
+from weightsurgery.model.families.samo import Interval, Units, architecture_of
+from weightsurgery.engine.staging import Destination
 from weightsurgery.errors import SurgeryError
-from weightsurgery.methods.experts import expanded
-from weightsurgery.residual.load import open_model
+from weightsurgery.ops.experts import expanded
+from weightsurgery.formats.registry import open_model
 
 
 class SamoSettings(Schedule, frozen=True):

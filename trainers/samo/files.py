@@ -11,11 +11,11 @@ from PIL import Image
 from trainers.data.images import fitted
 from trainers.models import state_dict
 from trainers.samo.network import LONGEST, Network, classifier
-from weightsurgery.checkpoint.documents import Document
-from weightsurgery.checkpoint.model import Checkpoint
-from weightsurgery.checkpoint.samo import architecture_of, write_detector
-from weightsurgery.checkpoint.staging import Destination
-from weightsurgery.checkpoint.statedict import wrap_all
+from weightsurgery.documents import Document
+from weightsurgery.model.model import Checkpoint
+from weightsurgery.model.families.samo import architecture_of, write_detector
+from weightsurgery.engine.staging import Destination
+from weightsurgery.tensors.arrays import wrap_all
 from weightsurgery.errors import SurgeryError
 
 IMAGENET = {"resnet18": "timm/resnet18.a1_in1k", "resnet50": "timm/resnet50.a1_in1k", "vgg16": "timm/vgg16.tv_in1k"}

@@ -10,7 +10,7 @@ from trainers.data.images import decode
 from trainers.evaluation.metrics import Found
 from trainers.evaluation.predictor import Inference, Predictor
 from trainers.samo.files import as_input, load_network
-from weightsurgery.checkpoint.model import Checkpoint
+from weightsurgery.model.model import Checkpoint
 from weightsurgery.errors import SurgeryError
 
 

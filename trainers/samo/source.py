@@ -17,10 +17,10 @@ from trainers.runtime import Runtime
 from trainers.samo.files import IMAGENET, as_input, imagenet_network, mirrored, placed, save_network
 from trainers.samo.network import Boxes, Network
 from trainers.saving import Training
-from weightsurgery.checkpoint.locate import PathLike, open_weights
-from weightsurgery.checkpoint.model import record
-from weightsurgery.checkpoint.samo import Architecture
-from weightsurgery.checkpoint.staging import Destination
+from weightsurgery.formats.checkpoint.reader import PathLike, open_weights
+from weightsurgery.model.model import record
+from weightsurgery.model.families.samo import Architecture
+from weightsurgery.engine.staging import Destination
 from weightsurgery.errors import SurgeryError
 
 Examples = list[tuple[torch.Tensor, Boxes]]

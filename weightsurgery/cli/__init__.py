@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from weightsurgery.cli import bank, experts, inspection, merge, surgery
-from weightsurgery.cli.shared import printable
+from weightsurgery.cli.printing import printable
 from weightsurgery.errors import SurgeryError
 from weightsurgery.version import __version__
 

@@ -5,8 +5,10 @@ from typing import Any
 import click
 
 import weightsurgery as api
-from weightsurgery.cli.merge import METHODS, merge_options, with_parameters
-from weightsurgery.cli.shared import SURGERY, flag, options, run, say, say_json, shows_progress, table
+from weightsurgery.cli.merge import merge_options, method_option, with_parameters
+from weightsurgery.cli.options import PRINTING, flag, options
+from weightsurgery.cli.printing import run, say, say_json, shows_progress, table
+from weightsurgery.options import BankAddOptions, Options
 
 _FOLDER = click.argument("folder")
 
@@ -42,7 +44,7 @@ def init(quiet: bool, **given: Any) -> None:
 @click.argument("files", nargs=-1, required=True)
 @click.option("--name", help="By default, the file's.")
 @flag("--force", help="Replace a residual of the same name.")
-@options("include exclude copy rename json quiet")
+@options(BankAddOptions, PRINTING)
 def add(folder: str, files: tuple[str, ...], as_json: bool, quiet: bool, **given: Any) -> None:
     """Add residuals, adapters or tuned models.
 
@@ -124,9 +126,9 @@ def verify(folder: str, as_json: bool) -> None:
 @flag("--all", "every", help="Take every residual.")
 @flag("--each", help="Write one output per residual, into the folder -o.")
 @options("tgt scale align")
-@click.option("--method", default="task_arithmetic", show_default=True, help=f"How to combine them: {METHODS}.")
+@method_option("task_arithmetic")
 @merge_options
-@options(SURGERY)
+@options(Options, PRINTING)
 def build(folder: str, names: tuple[str, ...], every: bool, **given: Any) -> None:
     """Teleport residuals to a target, and combine them.
 

@@ -5,8 +5,10 @@ from typing import Any
 import click
 
 import weightsurgery as api
-from weightsurgery.cli.merge import METHODS, merge_options, with_parameters
-from weightsurgery.cli.shared import RUNNING, options, report, run, say, say_json, table
+from weightsurgery.cli.merge import merge_options, method_option, with_parameters
+from weightsurgery.cli.options import PRINTING, options
+from weightsurgery.cli.printing import report, run, say, say_json, table
+from weightsurgery.options import Running, Writing
 
 _CHECKPOINT = click.argument("checkpoint")
 _WRITING = options("out force json quiet")
@@ -89,10 +91,10 @@ def join(as_json: bool, quiet: bool, **given: Any) -> None:
 
 @experts.command()
 @_CHECKPOINT
-@click.option("--method", default="linear", show_default=True, help=f"{METHODS}.")
+@method_option("linear")
 @click.option("--base", metavar="CKPT", help="The detector that SAMO started from. By default expert 0 stands in.")
 @merge_options
-@options(f"out force dry_run dtype {RUNNING}")
+@options(Writing, "dtype", Running, PRINTING)
 def merge(**given: Any) -> None:
     """Merge the units into one plain detector.
 

@@ -6,7 +6,9 @@ from typing import Any
 import click
 
 import weightsurgery as api
-from weightsurgery.cli.shared import RUNNING, options, say, say_json, shows_progress, table
+from weightsurgery.cli.options import PRINTING, options
+from weightsurgery.cli.printing import say, say_json, shows_progress, table
+from weightsurgery.options import Choosing, Running
 
 _NAME_WIDTH = 40
 
@@ -17,7 +19,7 @@ _NAME_WIDTH = 40
 @click.option("--residual", "residuals", multiple=True, metavar="R", help="A residual of SOURCE. Repeatable.")
 @click.option("--top", default=32, show_default=True, help="How many leading singular vectors to compare.")
 @click.option("--html", metavar="FILE", help="Also write a page with plots and every layer.")
-@options(f"force include exclude rename {RUNNING}")
+@options("force", Choosing, "rename", Running, PRINTING)
 def inspect(as_json: bool, quiet: bool, **given: Any) -> None:
     """Show a checkpoint's spectra or a residual's contents; or whether two models are related.
 

@@ -1,16 +1,26 @@
 """`ws merge`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import click
 
 import weightsurgery as api
-from weightsurgery.cli.shared import SURGERY, Command, options, pairs, run
+from weightsurgery.cli.options import PRINTING, Command, OptionWithChoices, options, pairs
+from weightsurgery.cli.printing import run
+from weightsurgery.options import Options
 
-METHODS = (
-    "linear, slerp, task_arithmetic, ties, dare_linear, dare_ties, della, della_linear, breadcrumbs, "
-    "breadcrumbs_ties, model_stock, tsv or iso_c"
-)
+
+def _methods() -> list[str]:
+    from weightsurgery.ops.merge.method import all_methods
+
+    return list(all_methods())
+
+
+def method_option(default: str | None = None) -> Callable[[Command], Command]:
+    return click.option(
+        "--method", cls=OptionWithChoices, choices=_methods, default=default, show_default=True, help="How to merge."
+    )
 
 
 def _setting(text: str) -> list[dict[str, Any]]:
@@ -53,10 +63,10 @@ def with_parameters(given: dict[str, Any]) -> dict[str, Any]:
 @click.command()
 @click.argument("inputs", nargs=-1)
 @click.option("--config", metavar="RECIPE", help="A mergekit recipe, in place of the inputs and the next options.")
-@click.option("--method", help=f"{METHODS}.")
+@method_option()
 @click.option("--base", metavar="CKPT", help="The model that the inputs were tuned from.")
 @merge_options
-@options(SURGERY)
+@options(Options, PRINTING)
 def merge(**given: Any) -> None:
     """Merge checkpoints, residuals and adapters into one model.
 

@@ -5,13 +5,15 @@ from typing import Any
 import click
 
 import weightsurgery as api
-from weightsurgery.cli.shared import COMPRESSING, MATCHING, RUNNING, SURGERY, WRITING, options, run
+from weightsurgery.cli.options import PRINTING, options
+from weightsurgery.cli.printing import run
+from weightsurgery.options import ApplyOptions, DecomposeOptions, Options
 
 _MOVE = "src tgt residual tuned scale"
 
 
 @click.command()
-@options(f"{_MOVE} align {SURGERY}")
+@options(_MOVE, "align", Options, PRINTING)
 def teleport(**given: Any) -> None:
     """Move a fine-tune, rotated into the target's subspaces (ABRA).
 
@@ -22,7 +24,7 @@ def teleport(**given: Any) -> None:
 
 
 @click.command()
-@options(f"{_MOVE} {SURGERY}")
+@options(_MOVE, Options, PRINTING)
 def analogy(**given: Any) -> None:
     """Move a fine-tune by plain addition: target + (tuned - source).
 
@@ -35,7 +37,7 @@ def analogy(**given: Any) -> None:
 @click.command()
 @options(_MOVE)
 @click.option("--space", type=click.Choice(["spectral", "weight"]), help="By default spectral for SVFT, else weight.")
-@options(SURGERY)
+@options(Options, PRINTING)
 def paramdelta(**given: Any) -> None:
     """Move a fine-tune by reusing its coefficients as they are.
 
@@ -50,10 +52,7 @@ def paramdelta(**given: Any) -> None:
 @click.option("--tuned", required=True, metavar="CKPT", help="The tuned model.")
 @click.option("--kind", type=click.Choice(["dense", "svft", "lora"]), help="By default dense, which is exact.")
 @click.option("--off-diag", default=2, show_default=True, help="The half-width of an svft band.")
-@click.option(
-    "--emit", type=click.Choice(["residual", "peft"]), default="residual", show_default=True, help="What to write."
-)
-@options(f"{COMPRESSING} {WRITING} name {MATCHING} distributed {RUNNING}")
+@options(ApplyOptions, PRINTING)
 def extract(**given: Any) -> None:
     """Store what a fine-tune changed as a residual or adapter.
 
@@ -66,7 +65,7 @@ def extract(**given: Any) -> None:
 @click.command()
 @options("base")
 @click.option("--residual", required=True, metavar="R", help="A residual file, PEFT adapter or ABRA class expert.")
-@options(f"scale {WRITING} emit name dtype {COMPRESSING} {MATCHING} distributed {RUNNING}")
+@options("scale", ApplyOptions, PRINTING)
 def apply(**given: Any) -> None:
     """Add a residual or adapter to the model that it was made for.
 
@@ -78,7 +77,7 @@ def apply(**given: Any) -> None:
 
 @click.command()
 @click.argument("checkpoint")
-@options(f"rank {WRITING} dtype include exclude {RUNNING}")
+@options(DecomposeOptions, PRINTING)
 def decompose(**given: Any) -> None:
     """Write each matrix's U, S and V.
 

@@ -11,31 +11,35 @@ from pathlib import Path
 
 import numpy as np
 
-from weightsurgery.checkpoint import compare
-from weightsurgery.checkpoint.documents import Document
-from weightsurgery.checkpoint.locate import CheckpointLike, PathLike, open_weights
-from weightsurgery.checkpoint.model import Checkpoint, is_weight
-from weightsurgery.checkpoint.pairing import in_style_of, pair
-from weightsurgery.checkpoint.selection import Globs, Selection
-from weightsurgery.checkpoint.staging import Destination
-from weightsurgery.checkpoint.tensor import Tensor, is_matrix
+from weightsurgery.delta.align import delta_on
+from weightsurgery.delta.delta import WeightDelta
 from weightsurgery.diagnostics import measure
 from weightsurgery.diagnostics.report import Effect, LayerReport, Overlap, Report
 from weightsurgery.diagnostics.residuals import describe_residual
+from weightsurgery.documents import Document
 from weightsurgery.engine import execute
 from weightsurgery.engine.cost import factoring, total
 from weightsurgery.engine.device import Device, choose
+from weightsurgery.engine.staging import Destination
 from weightsurgery.errors import SurgeryError
+from weightsurgery.formats.checkpoint.reader import ModelLike, open_weights
+from weightsurgery.formats.registry import FineTuneLike, as_finetune, load_finetune, open_model
 from weightsurgery.linalg.arrays import Put
-from weightsurgery.residual.load import ResidualLike, as_residual, load_finetune, open_model
-from weightsurgery.residual.transfer import Site, line_up
+from weightsurgery.model.matching import match
+from weightsurgery.model.model import Model
+from weightsurgery.model.selection import Selection
+from weightsurgery.model.structure import Structure
+from weightsurgery.model.weight import Weight, weights_in
+from weightsurgery.options import Globs, PathLike
+from weightsurgery.tensors import compare
+from weightsurgery.tensors.tensor import Tensor, is_matrix
 
 
 def inspect(
-    source: CheckpointLike,
-    target: CheckpointLike | None = None,
+    source: ModelLike,
+    target: ModelLike | None = None,
     *,
-    residuals: Sequence[ResidualLike] = (),
+    residuals: Sequence[FineTuneLike] = (),
     top: int = 32,
     html: PathLike | None = None,
     force: bool = False,
@@ -51,7 +55,7 @@ def inspect(
         raise SurgeryError(f"--top must be at least 1, not {top}.")
     selection = Selection(include=include, exclude=exclude, rename=rename or {})
     first = open_weights(source, "source")
-    alone = as_residual(first)
+    alone = as_finetune(first)
     if alone and (target is not None or residuals):
         raise SurgeryError(f"{first.label} is a residual. Compare it as: ws inspect SOURCE [TARGET] --residual R ...")
     second = None if target is None else open_model(target, "target")
@@ -60,24 +64,25 @@ def inspect(
     page = Destination(Path(html), force=force) if html else None
     if page:
         page.check([path for each in inputs for path in each.paths])
-    selection.check(*(each.tensors for each in inputs), *(each.names for each in ([alone] if alone else finetunes)))
+    models = [] if alone else [first, *([second] if second else [])]
+    selection.check(
+        *(each.structure.all_names for each in models), *(each.names for each in ([alone] if alone else finetunes))
+    )
     if alone:
         report = describe_residual(alone, selection)
     else:
-        first = in_style_of(first, second or first)
         pairs, unmatched = _pairs(first, second, selection)
-        sites: dict[str, dict[str, Site]] = {}
+        updates: dict[str, dict[str, WeightDelta]] = {}
         names = _distinct([each.name for each in finetunes])
         for name, finetune in zip(names, finetunes, strict=True):
-            for home, site in line_up(
-                finetune, source=first, target=second or first, selection=selection
-            ).sites.items():
-                sites.setdefault(home, {})[name] = site
-                pairs.setdefault(home, (site.source, site.target))
-        costs = {name: factoring(old, 1 + 3 * len(sites.get(name, ()))) for name, (old, _) in pairs.items()}
+            for home, entry in delta_on(second or first, finetune, source=first, selection=selection).weights.items():
+                if entry.update:
+                    updates.setdefault(home, {})[name] = entry
+                    pairs.setdefault(home, (entry.source, entry.target))
+        costs = {name: factoring(old, 1 + 3 * len(updates.get(name, ()))) for name, (old, _) in pairs.items()}
         chosen = choose(device, total(costs.values()).operations)
         steps = [
-            chosen.step(partial(_layer, name, old, new, sites.get(name, {}), top), old.nbytes, costs[name])
+            chosen.step(partial(_layer, name, old, new, updates.get(name, {}), top), old.nbytes, costs[name])
             for name, (old, new) in pairs.items()
         ]
         with chosen.ready():
@@ -109,39 +114,46 @@ def _distinct(names: Sequence[str]) -> list[str]:
 
 
 def _pairs(
-    source: Checkpoint, target: Checkpoint | None, selection: Selection
+    source: Model, target: Model | None, selection: Selection
 ) -> tuple[dict[str, tuple[Tensor, Tensor | None]], tuple[Document, ...]]:
     """The tensors to measure, by the target's names, and those that do not match."""
-    weights = {name: tensor for name, tensor in source.tensors.items() if is_weight(name, tensor)}
     if target is None:
-        return {name: (tensor, None) for name, tensor in weights.items() if selection.keeps(name)}, ()
-    homes = pair(source, target, selection.rename).pairs
+        return {weight.name: (weight, None) for weight in _stored_weights(source.structure, selection)}, ()
+    matching = match(source.structure, target.structure, selection.rename)
     pairs: dict[str, tuple[Tensor, Tensor | None]] = {}
     unmatched: list[Document] = []
-    for name, old in weights.items():
-        home = homes.get(name, [name])[0]
-        new = target.tensors[home] if name in homes else None
-        if selection.keeps(name, home):
-            if new is not None and new.shape == old.shape and is_weight(home, new):
-                pairs.setdefault(home, (old, new))
-            else:
-                unmatched.append({"name": name, "source_shape": old.shape, "target_shape": new and new.shape})
-    taken = {home for found in homes.values() for home in found}
+    for old in _stored_weights(matching.theirs, Selection()):
+        new = matching.views.get(old.name)
+        homes = weights_in(new) if new else []
+        names = [spelling for home in homes for spelling in matching.ours.spellings(home.name)]
+        if not selection.keeps(*matching.theirs.spellings(old.name), *names):
+            continue
+        if new and new.shape == old.shape and all(home.is_trainable for home in homes):
+            is_stored = isinstance(new, Weight) and new.stored_as in target.tensors
+            name = (new.name if is_stored else new.root) if isinstance(new, Weight) else old.name
+            pairs.setdefault(name, (old, new))
+        elif new or matching.lacks(old.name):
+            unmatched.append({"name": old.name, "source_shape": old.shape, "target_shape": new and new.shape})
     unmatched += [
-        {"name": name, "source_shape": None, "target_shape": tensor.shape}
-        for name, tensor in target.tensors.items()
-        if name not in taken and is_weight(name, tensor) and selection.keeps(name)
+        {"name": weight.name, "source_shape": None, "target_shape": weight.shape}
+        for weight in matching.left_over()
+        if selection.keeps(*matching.ours.spellings(weight.name))
     ]
     return pairs, tuple(unmatched)
 
 
+def _stored_weights(structure: Structure, selection: Selection) -> list[Weight]:
+    weights = (weight for view in structure.layout.values() for weight in weights_in(view))
+    return [weight for weight in weights if weight.is_trainable and selection.keeps(*structure.spellings(weight.name))]
+
+
 def _layer(
-    name: str, source: Tensor, target: Tensor | None, sites: Mapping[str, Site], top: int, put: Put
+    name: str, source: Tensor, target: Tensor | None, updates: Mapping[str, WeightDelta], top: int, put: Put
 ) -> tuple[LayerReport, measure.Products]:
     layer = measure.single(name, source, put) if target is None else measure.pair(name, source, target, top, put)
-    if not sites or layer.status == "nan":
+    if not updates or layer.status == "nan":
         return layer, {}
-    effects, products = measure.effects(sites, put)
+    effects, products = measure.effects(updates, put)
     if not all(math.isfinite(effect.norm) for effect in effects):
         return replace(layer, status="nan"), {}
     return replace(
@@ -179,7 +191,7 @@ def _faults(report: Report) -> str:
     return f" Layers to look at: {', '.join(listed)}." if listed else ""
 
 
-def _census(report: Report, checkpoint: Checkpoint) -> str:
+def _census(report: Report, checkpoint: Model) -> str:
     values = sum(tensor.size for tensor in checkpoint.tensors.values())
     return (
         f"{checkpoint.name} has {len(checkpoint.tensors)} tensors with {values:,} values; {len(report.layers)} "
@@ -187,7 +199,7 @@ def _census(report: Report, checkpoint: Checkpoint) -> str:
     )
 
 
-def _judged(report: Report, inputs: Sequence[Checkpoint]) -> Report:
+def _judged(report: Report, inputs: Sequence[Model]) -> Report:
     """The layers that a residual touches decide; without one, those that differ, unless that is only a new head."""
     differing = [layer for layer in report.layers if layer.drift != 0]
     voters = [layer for layer in report.layers if layer.residuals] or (

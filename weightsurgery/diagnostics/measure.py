@@ -7,19 +7,21 @@ from itertools import combinations
 
 import numpy as np
 
-from weightsurgery.checkpoint.compare import same_values
-from weightsurgery.checkpoint.precision import Values
-from weightsurgery.checkpoint.tensor import Tensor, is_matrix
-from weightsurgery.checkpoint.views import Difference
+from weightsurgery.delta.band import Band
+from weightsurgery.delta.delta import WeightDelta
+from weightsurgery.delta.layer import Layer
+from weightsurgery.delta.transport import PROCRUSTES, SPECTRAL
+from weightsurgery.delta.update import Update
 from weightsurgery.diagnostics.report import Effect, LayerReport, Spectrum, Status
 from weightsurgery.linalg import bands
 from weightsurgery.linalg.arrays import Put, energy, to_numpy
 from weightsurgery.linalg.subspaces import Leading, leading, principal_cosines
 from weightsurgery.linalg.svd import RANK_TOLERANCE
-from weightsurgery.residual.matrices import energy_of, upright
-from weightsurgery.residual.transfer import Site
-from weightsurgery.residual.transport import Layer
-from weightsurgery.residual.updates import Band
+from weightsurgery.tensors.compare import same_values
+from weightsurgery.tensors.matrices import energy_of, upright
+from weightsurgery.tensors.precision import Values
+from weightsurgery.tensors.tensor import Tensor, is_matrix
+from weightsurgery.tensors.views import Difference
 
 Products = dict[tuple[str, str], Values]
 """For each pair of residuals, over one tensor: 1, a·b and |a|·|b|."""
@@ -96,27 +98,29 @@ def pair(name: str, source: Tensor, target: Tensor, top: int, put: Put) -> Layer
     )
 
 
-def effects(sites: Mapping[str, Site], put: Put) -> tuple[tuple[Effect, ...], Products]:
+def effects(entries: Mapping[str, WeightDelta], put: Put) -> tuple[tuple[Effect, ...], Products]:
     """For the residuals, by name, that update one tensor."""
-    first = next(iter(sites.values()))
+    first = next(iter(entries.values()))
     layer = Layer(first.source, first.target, put)
-    plain = {name: layer.move(site.update, "addition").update for name, site in sites.items()}
+    updates = {name: entry.update for name, entry in entries.items() if entry.update}
+    plain = {name: update.decoded(layer).update for name, update in updates.items()}
     products = {pair: np.array([1.0, 0, 0]) for pair in combinations(plain, 2)}
-    for blocks in zip(*(update.blocks() for update in plain.values()), strict=True) if products else ():
-        for total, (a, b) in zip(products.values(), combinations(blocks, 2), strict=True):
-            total[1:] += a @ b, np.abs(a) @ np.abs(b)
-    return tuple(_effect(name, site, layer, plain[name]) for name, site in sites.items()), products
+    if products:
+        for blocks in zip(*(update.blocks() for update in plain.values()), strict=True):
+            for total, (a, b) in zip(products.values(), combinations(blocks, 2), strict=True):
+                total[1:] += a @ b, np.abs(a) @ np.abs(b)
+    return tuple(_effect(name, update, layer, plain[name]) for name, update in updates.items()), products
 
 
-def _effect(name: str, site: Site, layer: Layer, plain: Tensor) -> Effect:
+def _effect(name: str, update: Update, layer: Layer, plain: Tensor) -> Effect:
     total = energy_of(plain)
-    if not (is_matrix(site.source.shape) and 0 < total < math.inf):
+    if not (is_matrix(layer.source.shape) and 0 < total < math.inf):
         return Effect(name, math.sqrt(total), None, None, 0.0, 0.0)
-    reused, basis = layer.move(site.update, "spectral").departure, layer.target_basis
-    teleported = layer.move(site.update, "procrustes")
+    reused, basis = SPECTRAL.move(update, layer).departure, layer.target_basis
+    teleported = PROCRUSTES.move(update, layer)
     present = basis.s > RANK_TOLERANCE * basis.s[0]
-    before, after = (basis.coefficients(upright(update, layer.put)) for update in (plain, teleported.update))
-    banded = bands.from_matrix(after, site.update.off_diag if isinstance(site.update, Band) else 2)
+    before, after = (basis.coefficients(layer.tall(each)) for each in (plain, teleported.update))
+    banded = bands.from_matrix(after, update.off_diag if isinstance(update, Band) else 2)
     return Effect(
         name,
         math.sqrt(total),

@@ -13,9 +13,9 @@ import numpy as np
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
-from weightsurgery.checkpoint.names import block_of
 from weightsurgery.diagnostics import tables
 from weightsurgery.diagnostics.report import LayerReport, Report, UpdateReport
+from weightsurgery.model.names import block_of
 
 _MOST_PLOTS = 24
 _MOST_IMAGES = 600

@@ -5,9 +5,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from weightsurgery.checkpoint.documents import Document
-from weightsurgery.checkpoint.precision import Values
-from weightsurgery.checkpoint.tensor import Shape
+from weightsurgery.documents import Document
+from weightsurgery.tensors.precision import Values
+from weightsurgery.tensors.tensor import Shape
 
 Status = Literal["ok", "zero", "constant", "nan"]
 

@@ -1,1 +1,1 @@
-"""Runs a plan of steps on threads and devices, in bounded memory."""
+"""Plans, and carrying them out in bounded memory on threads, devices and ranks."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from weightsurgery.checkpoint.tensor import Shaped, is_matrix, matrix_shape
+from weightsurgery.tensors.tensor import Shaped, is_matrix, matrix_shape
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from weightsurgery.checkpoint.precision import Values
 from weightsurgery.engine.cost import Cost
 from weightsurgery.engine.execute import Step
 from weightsurgery.engine.machine import default_workers
 from weightsurgery.engine.ranks import Ranks
 from weightsurgery.errors import SurgeryError, need
 from weightsurgery.linalg.arrays import Array, Put, stay
+from weightsurgery.tensors.precision import Values
 
 Result = TypeVar("Result")
 
@@ -29,7 +29,7 @@ _PINNED = 256 << 20
 
 
 @dataclass
-class _Seat:
+class _TorchDevice:
     """One torch device, and the work that is on it."""
 
     name: str
@@ -77,47 +77,49 @@ class Device:
 
     def __init__(self, *names: str, optional: bool = False) -> None:
         self._optional = optional
-        self.names, self._seats, self._changed = names, list(map(_Seat, names)), threading.Condition()
+        self.names, self._devices, self._changed = names, list(map(_TorchDevice, names)), threading.Condition()
 
     @contextlib.contextmanager
     def ready(self) -> Iterator[None]:
         """Around a whole run."""
-        gpus = [seat for seat in self._seats if seat.is_cuda]
-        for seat in gpus:
+        gpus = [device for device in self._devices if device.is_cuda]
+        for device in gpus:
             import torch
 
             try:
                 # torch loads its solvers lazily, and not thread-safely.
-                torch.linalg.inv(torch.eye(2, device=seat.name))
-                seat.room = 0.8 * torch.cuda.mem_get_info(seat.name)[0]
+                torch.linalg.inv(torch.eye(2, device=device.name))
+                device.room = 0.8 * torch.cuda.mem_get_info(device.name)[0]
             except RuntimeError as error:  # It is full, or another process has it exclusively.
                 if not self._optional:
                     reason = str(error).partition("\n")[0]
-                    raise SurgeryError(f"{seat.name} cannot be used: {reason}. Choose another --device.") from None
-                seat.room = 0
+                    raise SurgeryError(f"{device.name} cannot be used: {reason}. Choose another --device.") from None
+                device.room = 0
         with exact_products() if gpus else contextlib.nullcontext():
             yield
 
     def step(self, work: Callable[[Put], Result], size: int, cost: Cost, lane: str = "") -> Step[Result]:
         """A step whose work is given the function that moves values to its device."""
-        return Step(partial(self._seated, work, cost.memory + 1), size, cost, lane)
+        return Step(partial(self._on_a_device, work, cost.memory + 1), size, cost, lane)
 
-    def _seated(self, work: Callable[[Put], Result], memory: int) -> Result:
-        seats = [seat for seat in self._seats if memory <= seat.room]
-        if not seats and (self._optional or not self._seats):
+    def _on_a_device(self, work: Callable[[Put], Result], memory: int) -> Result:
+        devices = [device for device in self._devices if memory <= device.room]
+        if not devices and (self._optional or not self._devices):
             return work(stay)
-        seats = seats or [max(self._seats, key=lambda seat: seat.room)]  # The cost is an estimate from above.
+        devices = devices or [max(self._devices, key=lambda device: device.room)]  # The cost is an estimate from above.
         with self._changed:
-            while not (fitting := [seat for seat in seats if not seat.used or seat.used + memory <= seat.room]):
+            while not (
+                fitting := [device for device in devices if not device.used or device.used + memory <= device.room]
+            ):
                 self._changed.wait()
-            seat = min(fitting, key=lambda seat: seat.used)
-            seat.used += memory
+            device = min(fitting, key=lambda device: device.used)
+            device.used += memory
         try:
-            with seat.own_stream() if seat.is_cuda else contextlib.nullcontext():
-                return work(seat.put)
+            with device.own_stream() if device.is_cuda else contextlib.nullcontext():
+                return work(device.put)
         finally:
             with self._changed:
-                seat.used -= memory
+                device.used -= memory
                 self._changed.notify_all()
 
 

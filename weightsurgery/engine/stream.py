@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from weightsurgery.checkpoint import precision
-from weightsurgery.checkpoint.precision import Values
-from weightsurgery.checkpoint.tensor import BLOCK, Tensor, not_finite, spans
-from weightsurgery.checkpoint.writer import Writer
+from weightsurgery.engine.writer import Region
 from weightsurgery.linalg.arrays import energy
+from weightsurgery.tensors import precision
+from weightsurgery.tensors.precision import Values
+from weightsurgery.tensors.tensor import BLOCK, Tensor, not_finite, spans
 
 _SAMPLE = BLOCK // 16
 Misses = list[tuple[Values, Values]]
@@ -53,22 +53,22 @@ def blocks(tensor: Tensor, start: int, stop: int) -> Iterator[tuple[int, int]]:
     yield from spans(first, stop, step)
 
 
-def copy(writer: Writer, name: str, tensor: Tensor, start: int, stop: int, *, finite: bool) -> None:
-    """Write part of a tensor unchanged, or converted to its slot's dtype. Unless `finite`, it may hold NaN or Inf."""
-    dtype = writer.slots[name].dtype
+def copy(region: Region, tensor: Tensor, start: int, stop: int, *, finite: bool) -> None:
+    """Write part of a tensor unchanged, or converted to its region's dtype. Unless `finite`, it may hold NaN or Inf."""
+    dtype = region.dtype
     if dtype == tensor.dtype and not (finite and dtype in precision.FLOATS):
-        writer.copy(name, tensor, start, stop)
+        region.copy(tensor, start, stop)
         return
     for low, high in spans(start, stop):
         values = tensor.values(low, high)
         if not precision.fits(values, dtype) and (finite or not precision.fits(values[np.isfinite(values)], dtype)):
             raise not_finite(tensor, dtype=dtype)
-        writer.write(name, low, precision.convert(values, dtype))
+        region.write(low, precision.convert(values, dtype))
 
 
-def add(writer: Writer, name: str, base: Tensor, update: Tensor, start: int, stop: int, *, own_source: bool) -> Tally:
+def add(region: Region, base: Tensor, update: Tensor, start: int, stop: int, *, own_source: bool) -> Tally:
     """Write part of base + update, rounded once. On the update's own source the result is the tuned tensor exactly."""
-    dtype = writer.slots[name].dtype
+    dtype = region.dtype
     work = precision.STORAGE[precision.working(base.dtype, update.dtype, dtype)]
     total = lost = 0.0
     for low, high in blocks(base, start, stop):
@@ -82,22 +82,20 @@ def add(writer: Writer, name: str, base: Tensor, update: Tensor, start: int, sto
         if not (precision.fits(result, dtype) and (math.isfinite(size) or np.isfinite(change).all())):
             raise not_finite(base, update, dtype=dtype)
         raw = precision.narrow(result, dtype)
-        writer.write(name, low, raw)
+        region.write(low, raw)
         total += size
         lost += weight * energy(precision.widen(raw[:count], dtype) - before - change[:count])
     return Tally(update=total, rounding=lost)
 
 
-def store(
-    writer: Writer, name: str, update: Tensor, start: int, stop: int, source: Tensor | None
-) -> tuple[Tally, Misses]:
+def store(region: Region, update: Tensor, start: int, stop: int, source: Tensor | None) -> tuple[Tally, Misses]:
     """Write part of an update itself. Given its own source, also find where adding it back misses the tuned values."""
-    dtype, total, misses = writer.slots[name].dtype, 0.0, []
+    dtype, total, misses = region.dtype, 0.0, []
     for low, high in blocks(update, start, stop):
         change = update.values(low, high)
         if not precision.fits(change, dtype):
             raise not_finite(update, dtype=dtype)
-        writer.write(name, low, precision.narrow(change, dtype))
+        region.write(low, precision.narrow(change, dtype))
         total += energy(change)
         if source is not None:
             rounded = source.values(low, high) + change

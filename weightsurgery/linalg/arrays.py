@@ -31,25 +31,25 @@ def double(array: Array) -> Array:
     return xp.astype(array.cpu() if str(array.device).startswith("mps") else array, xp.float64, copy=False)
 
 
-def like(array: Array, model: Array) -> Array:
-    """The array in the library, in the dtype and on the device of `model`."""
+def like(array: Array, prototype: Array) -> Array:
+    """The array in the library, in the dtype and on the device of `prototype`."""
     if str(array.device).startswith("mps"):
-        array = array.to(model.device)  # It cannot widen and move in one go.
-    return namespace(model).asarray(array, dtype=model.dtype, device=model.device)
+        array = array.to(prototype.device)  # It cannot widen and move in one go.
+    return namespace(prototype).asarray(array, dtype=prototype.dtype, device=prototype.device)
 
 
-def empty(model: Array) -> Array:
+def empty(prototype: Array) -> Array:
     """An array without elements, to stand for a dtype and a device."""
-    return namespace(model).zeros(0, dtype=model.dtype, device=model.device)
+    return namespace(prototype).zeros(0, dtype=prototype.dtype, device=prototype.device)
 
 
 def to_numpy(array: Array) -> NDArray[Any]:
     return array if isinstance(array, np.ndarray) else np.asarray(array.detach().cpu().numpy())
 
 
-def identity(model: Array) -> Array:
-    """The identity matrix with as many rows as `model` has columns."""
-    return namespace(model).eye(model.shape[1], dtype=model.dtype, device=model.device)
+def identity(prototype: Array) -> Array:
+    """The identity matrix with as many rows as `prototype` has columns."""
+    return namespace(prototype).eye(prototype.shape[1], dtype=prototype.dtype, device=prototype.device)
 
 
 def energy(array: Array) -> float:

@@ -21,22 +21,22 @@ class Frame:
         """Qᵀ · columns."""
         return multiply(self.whitener.T, self.tall.cast(self.whitener).inner(columns))
 
-    def combined(self, coordinates: Array, model: Array, onto: Array | None = None) -> Array:
-        """Q · coordinates in the dtype of `model`, alone or added onto an array."""
-        return self.tall.times(multiply(self.whitener, coordinates), model=model, onto=onto)
+    def combined(self, coordinates: Array, prototype: Array, onto: Array | None = None) -> Array:
+        """Q · coordinates in the dtype of `prototype`, alone or added onto an array."""
+        return self.tall.times(multiply(self.whitener, coordinates), prototype=prototype, onto=onto)
 
 
-def cholesky_frame(tall: Panels, model: Array) -> Frame | None:
-    """In the dtype of `model`; None where that is too coarse, since the error grows as ε·κ²."""
+def cholesky_frame(tall: Panels, prototype: Array) -> Frame | None:
+    """In the dtype of `prototype`; None where that is too coarse, since the error grows as ε·κ²."""
     with np.errstate(all="ignore"):
-        products = tall.cast(model).inner()
+        products = tall.cast(prototype).inner()
         try:
             whitener = _whitener(products)
-        except failures(model):
+        except failures(prototype):
             return None
         squared_condition = largest_eigenvalue(lambda x: products @ x, products)
         squared_condition *= largest_eigenvalue(lambda x: whitener @ (whitener.T @ x), products)
-    limit = 400 if model.dtype == namespace(model).float32 else 1e10
+    limit = 400 if prototype.dtype == namespace(prototype).float32 else 1e10
     return Frame(tall, whitener) if 0.5 < squared_condition < limit else None
 
 
@@ -46,10 +46,10 @@ def singular_frame(tall: Panels) -> Frame:
     return Frame(tall, v / s)
 
 
-def largest_eigenvalue(apply: Callable[[Array], Array], model: Array) -> float:
-    """An estimate from below, by a few power iterations, for a symmetric map of the size of `model`."""
-    xp, size = namespace(model), 1.0
-    vector = like(np.cos(np.arange(model.shape[0]) ** 2.0), model)
+def largest_eigenvalue(apply: Callable[[Array], Array], prototype: Array) -> float:
+    """An estimate from below, by a few power iterations, for a symmetric map of the size of `prototype`."""
+    xp, size = namespace(prototype), 1.0
+    vector = like(np.cos(np.arange(prototype.shape[0]) ** 2.0), prototype)
     for _ in range(5):
         vector = apply(vector / size)
         size = float(xp.linalg.vector_norm(vector))

@@ -28,15 +28,15 @@ def is_sketched(budget: Budget, k: int) -> bool:
 
 def factorize(tall: Panels, budget: Budget) -> tuple[Array, Array]:
     """(left, right) minimising ‖matrix − left · right‖ within the budget; (m, n) -> (m, r), (r, n)."""
-    model = empty(tall.model)
+    prototype = empty(tall.prototype)
     # Gram matrices square the entries, which must stay inside float32's range.
-    work = tall if tall.shape[1] > 256 and 1e-12 < tall.energy() < 1e16 else tall.cast(double(model))
+    work = tall if tall.shape[1] > 256 and 1e-12 < tall.energy() < 1e16 else tall.cast(double(prototype))
     if budget.rank and is_sketched(budget, tall.shape[1]):
         directions = _leading_directions(work, budget.rank)
     else:
         s, directions = spectrum_of_gram(work.inner())
         directions = directions[:, : _rank(s, budget)]
-    short = namespace(model).asarray(like(directions, model), copy=True)
+    short = namespace(prototype).asarray(like(directions, prototype), copy=True)
     long = tall.times(short)
     return (short, long.T) if tall.turned else (long, short.T)
 
@@ -62,9 +62,9 @@ def _leading_directions(tall: Panels, rank: int) -> Array:
 
     Plain subspace iteration stalls on the flat spectra of fine-tuning noise. Keeping every block does not.
     """
-    xp, k, width = namespace(tall.model), tall.shape[1], rank + _OVERSAMPLING
+    xp, k, width = namespace(tall.prototype), tall.shape[1], rank + _OVERSAMPLING
     start = np.random.default_rng(0).standard_normal((k, width), dtype=np.float32)
-    basis = xp.linalg.qr(like(start, tall.model))[0]
+    basis = xp.linalg.qr(like(start, tall.prototype))[0]
     images, held, most = basis[:, :0], 0.0, min(k // width, _MOST_BLOCKS)
     for count in range(1, most + 1):
         images = xp.concat([images, tall.inner(Panels.of(tall.times(basis[:, -width:])))], axis=1)

@@ -22,9 +22,9 @@ def _slices(length: int, step: int) -> list[slice]:
     return [slice(start, min(start + step, length)) for start in range(0, length, step)]
 
 
-def _tiles(length: int, model: Array) -> list[slice]:
+def _tiles(length: int, prototype: Array) -> list[slice]:
     """The parts in which CPU workers share a product. A GPU takes it whole."""
-    return _slices(length, TILE if isinstance(model, np.ndarray) else max(length, 1))
+    return _slices(length, TILE if isinstance(prototype, np.ndarray) else max(length, 1))
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Panels:
     """An (m, k) matrix. `open` starts a pass over it; the rows that it gives are for reading only."""
 
     shape: tuple[int, int]
-    model: Array
+    prototype: Array
     """Any array of its dtype, on its device."""
     open: Callable[[], Rows]
     turned: bool = False
@@ -60,22 +60,26 @@ class Panels:
     def __iter__(self) -> Iterator[Array]:
         return map(self.open(), self.spans)
 
-    def mapped(self, function: Callable[[Array], Array], model: Array | None = None) -> "Panels":
-        """With a function that keeps the shape applied to each panel, on every pass. `model` has its dtype."""
+    def mapped(self, function: Callable[[Array], Array], prototype: Array | None = None) -> "Panels":
+        """With a function that keeps the shape applied to each panel, on every pass. `prototype` has its dtype."""
 
         def start() -> Rows:
             rows = self.open()
             return lambda span: function(rows(span))
 
-        return replace(self, open=start, model=self.model if model is None else model, direct=False)
+        return replace(self, open=start, prototype=self.prototype if prototype is None else prototype, direct=False)
 
-    def cast(self, model: Array) -> "Panels":
-        return self if model.dtype == self.model.dtype else self.mapped(partial(like, model=model), model)
+    def cast(self, prototype: Array) -> "Panels":
+        return (
+            self
+            if prototype.dtype == self.prototype.dtype
+            else self.mapped(partial(like, prototype=prototype), prototype)
+        )
 
     def whole(self) -> Array:
         if self.direct or len(self.spans) < 2:
             return self.open()(slice(0, self.shape[0]))
-        matrix = self._zeros(self.shape[1], self.model)
+        matrix = self._zeros(self.shape[1], self.prototype)
         for span, panel in zip(self.spans, self, strict=True):
             matrix[span] = panel
         return matrix
@@ -89,15 +93,15 @@ class Panels:
 
     def inner(self, other: "Panels | None" = None) -> Array:
         """selfᵀ · other in this matrix's dtype; without `other`, the Gram matrix selfᵀ · self."""
-        second, rows = (self, None) if other is None else (other, other.cast(self.model).open())
-        tiles = list(product(_tiles(self.shape[1], self.model), _tiles(second.shape[1], self.model)))
+        second, rows = (self, None) if other is None else (other, other.cast(self.prototype).open())
+        tiles = list(product(_tiles(self.shape[1], self.prototype), _tiles(second.shape[1], self.prototype)))
         spans, own = max(self.spans, second.spans, key=len), self.open()
         if len(tiles) == len(spans) == 1:
             panel = own(spans[0])
             return panel.T @ (rows(spans[0]) if rows else panel)
         tiles = [(row, column) for row, column in tiles if rows or row.start <= column.start]
-        xp = namespace(self.model)
-        total = xp.zeros((self.shape[1], second.shape[1]), dtype=self.model.dtype, device=self.model.device)
+        xp = namespace(self.prototype)
+        total = xp.zeros((self.shape[1], second.shape[1]), dtype=self.prototype.dtype, device=self.prototype.device)
 
         def add(left: Array, right: Array, tile: tuple[slice, slice]) -> None:
             total[tile] += left[:, tile[0]].T @ right[:, tile[1]]
@@ -110,17 +114,17 @@ class Panels:
                 total[column, row] = total[row, column].T
         return total
 
-    def times(self, matrix: Array, *, model: Array | None = None, onto: Array | None = None) -> Array:
-        """self · matrix, computed in the dtype of `matrix` and held in that of `model`; or added onto an array."""
-        model, tiles = matrix if model is None else model, _tiles(matrix.shape[1], matrix)
+    def times(self, matrix: Array, *, prototype: Array | None = None, onto: Array | None = None) -> Array:
+        """self · matrix, computed in the dtype of `matrix` and held in that of `prototype`; or added onto an array."""
+        prototype, tiles = matrix if prototype is None else prototype, _tiles(matrix.shape[1], matrix)
 
         def part(panel: Array, tile: slice) -> Array:
             # Either way round, the result is contiguous in the layer's own orientation.
             return (matrix[:, tile].T @ panel.T).T if self.turned else panel @ matrix[:, tile]
 
         if onto is None and len(tiles) == len(self.spans) == 1:
-            return like(part(like(self.whole(), matrix), tiles[0]), model)
-        total = self._zeros(matrix.shape[1], model) if onto is None else onto
+            return like(part(like(self.whole(), matrix), tiles[0]), prototype)
+        total = self._zeros(matrix.shape[1], prototype) if onto is None else onto
 
         def add(span: slice, panel: Array, tile: slice) -> None:
             total[span, tile] += like(part(panel, tile), total)
@@ -129,9 +133,9 @@ class Panels:
             share(partial(add, span, panel), tiles)
         return total
 
-    def _zeros(self, columns: int, model: Array) -> Array:
+    def _zeros(self, columns: int, prototype: Array) -> Array:
         shape = (columns, self.shape[0]) if self.turned else (self.shape[0], columns)
-        return self.restored(namespace(model).zeros(shape, dtype=model.dtype, device=model.device))
+        return self.restored(namespace(prototype).zeros(shape, dtype=prototype.dtype, device=prototype.device))
 
 
 def multiply(left: Array, right: Array) -> Array:

@@ -28,12 +28,12 @@ class Alignment:
     def correction(self, columns: Panels) -> Array:
         """What teleportation adds to each column, beyond plain addition; (m, p) -> (m, p)."""
         inside = self.source.coordinates(columns)
-        change = self.target.combined(multiply(self.rotation, inside), columns.model)
+        change = self.target.combined(multiply(self.rotation, inside), columns.prototype)
         return self.source.combined(-(inside if self.paired is None else self.paired @ inside), change, change)
 
 
 @dataclass(frozen=True)
-class Carriage:
+class RotatedBasis:
     """An orthonormal basis U of the source's column space, teleported: Q_T · rotation."""
 
     target: Frame
@@ -44,21 +44,21 @@ class Carriage:
 
 def align(source: Panels, target: Panels, *, project: bool = False) -> Alignment:
     """The alignment of two tall (m, k) matrices, by the cheapest route that is accurate for them."""
-    for model in _precisions(source, target):
-        if (old := cholesky_frame(source, model)) and (new := cholesky_frame(target, model)):
+    for prototype in _precisions(source, target):
+        if (old := cholesky_frame(source, prototype)) and (new := cholesky_frame(target, prototype)):
             rotation = _rotation(multiply(new.coordinates(source), old.whitener), project)
             if rotation is not None:
                 return Alignment(old, new, rotation)
     return _through_svd(singular_frame(source), singular_frame(target), project)
 
 
-def carry(basis: Panels, target: Panels, *, project: bool = False) -> Carriage | None:
+def rotate_basis(basis: Panels, target: Panels, *, project: bool = False) -> RotatedBasis | None:
     """Cheaper than `align`, given an orthonormal basis of the source; None if only `align` is accurate."""
-    for model in _precisions(basis, target):
-        if frame := cholesky_frame(target, model):
+    for prototype in _precisions(basis, target):
+        if frame := cholesky_frame(target, prototype):
             cross = frame.coordinates(basis)
             if (rotation := _rotation(cross, project)) is not None:
-                return Carriage(frame, cross, rotation)
+                return RotatedBasis(frame, cross, rotation)
     return None
 
 
@@ -71,8 +71,12 @@ def nearest_orthogonal(matrix: Array) -> Array:
 
 def _precisions(source: Panels, target: Panels) -> list[Array]:
     """An array of each dtype to try, in order."""
-    model = empty(source.model)
-    return [model, double(model)] if model.dtype == target.model.dtype == namespace(model).float32 else [double(model)]
+    prototype = empty(source.prototype)
+    return (
+        [prototype, double(prototype)]
+        if prototype.dtype == target.prototype.dtype == namespace(prototype).float32
+        else [double(prototype)]
+    )
 
 
 def _through_svd(source: Frame, target: Frame, project: bool) -> Alignment:

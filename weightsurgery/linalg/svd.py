@@ -39,19 +39,19 @@ class Basis:
         return turn(self.long.times(multiply(turn(core), self.short.T), onto=None if onto is None else turn(onto)))
 
 
-def gauge_fixed_svd(matrix: Panels, *, model: Array | None = None) -> Basis:
+def gauge_fixed_svd(matrix: Panels, *, prototype: Array | None = None) -> Basis:
     """The thin SVD of a tall matrix, with the largest-magnitude entry of each u_i positive.
 
-    The vectors are determined in float64, and held in the dtype of `model` if there is one.
+    The vectors are determined in float64, and held in the dtype of `prototype` if there is one.
     """
-    model = double(empty(matrix.model)) if model is None else model
-    quick = _through_gram(matrix, model)
+    prototype = double(empty(matrix.prototype)) if prototype is None else prototype
+    quick = _through_gram(matrix, prototype)
     if quick is not None:
         return quick
-    long, s, short = namespace(model).linalg.svd(double(matrix.whole()), full_matrices=False)
+    long, s, short = namespace(prototype).linalg.svd(double(matrix.whole()), full_matrices=False)
     found = Panels.of(long, turned=matrix.turned)
     error = EPSILON * s[0] / _gaps(s) if are_distinct(s) else None
-    return _signed(found, s, short.T, _leads(Panels.of(short.T) if matrix.turned else found), error, model)
+    return _signed(found, s, short.T, _leads(Panels.of(short.T) if matrix.turned else found), error, prototype)
 
 
 def repeated_below(k: int) -> float:
@@ -68,7 +68,7 @@ def are_distinct(s: Array) -> bool:
 
 
 def exact_gram(tall: Panels) -> Array:
-    return tall.cast(double(empty(tall.model))).inner()
+    return tall.cast(double(empty(tall.prototype))).inner()
 
 
 def spectrum_of_gram(gram: Array) -> tuple[Array, Array]:
@@ -104,7 +104,7 @@ def present_spectrum(tall: Panels) -> tuple[Array, Array]:
     return s[present], v[:, present]
 
 
-def _through_gram(tall: Panels, model: Array) -> Basis | None:
+def _through_gram(tall: Panels, prototype: Array) -> Basis | None:
     """The same basis several times faster, where a bound on the error shows that it is the same."""
     s, short = spectrum_of_gram(exact_gram(tall))
     xp = namespace(s)
@@ -114,30 +114,30 @@ def _through_gram(tall: Panels, model: Array) -> Basis | None:
         return None
     error = xp.clip(EPSILON * s[0] ** 2 / (_gaps(s) * s), None, _VECTOR_ERROR) + EPSILON * s[0] / _gaps(s)
     mix = short / s
-    long = _long_side(tall, mix, s, model).kept()
+    long = _long_side(tall, mix, s, prototype).kept()
     leads = like(_leads(Panels.of(short) if tall.turned else long), s)
-    if model.dtype != s.dtype and not tall.turned:
+    if prototype.dtype != s.dtype and not tall.turned:
         close = xp.abs(leads) < 2e-6 * s[0] / s  # float32 cannot be trusted with these.
         if bool(xp.any(close)):
             leads[close] = _leads(Panels.of(tall.times(mix[:, close])))
-    basis = _signed(long, s, short, leads, error, model)
+    basis = _signed(long, s, short, leads, error, prototype)
     return basis if basis.reproducible else None
 
 
-def _long_side(tall: Panels, mix: Array, s: Array, model: Array) -> Panels:
+def _long_side(tall: Panels, mix: Array, s: Array, prototype: Array) -> Panels:
     """tall · mix. Directions far weaker than the typical one come out of a cancellation, and need float64."""
     xp = namespace(s)
-    strong = int(xp.sum(64 * s**2 > xp.mean(s**2))) if model.dtype != s.dtype else len(s)
-    rounded, exact = like(mix, model), xp.asarray(mix[:, strong:], copy=True)
+    strong = int(xp.sum(64 * s**2 > xp.mean(s**2))) if prototype.dtype != s.dtype else len(s)
+    rounded, exact = like(mix, prototype), xp.asarray(mix[:, strong:], copy=True)
 
     def of_panel(panel: Array) -> Array:
         rows = Panels.of(panel, turned=tall.turned)
         long = rows.times(rounded)
         if exact.shape[1]:
-            long[:, strong:] = rows.times(exact, model=model)
+            long[:, strong:] = rows.times(exact, prototype=prototype)
         return long
 
-    return tall.mapped(of_panel, model)
+    return tall.mapped(of_panel, prototype)
 
 
 def _gaps(s: Array) -> Array:
@@ -149,22 +149,22 @@ def _gaps(s: Array) -> Array:
 
 def _leads(u: Panels) -> Array:
     """By how much each column's largest entry outweighs its most negative one."""
-    xp = namespace(u.model)
+    xp = namespace(u.prototype)
     highs, lows = zip(*((xp.max(panel, axis=0), xp.min(panel, axis=0)) for panel in u), strict=True)
     return xp.max(xp.stack(highs), axis=0) + xp.min(xp.stack(lows), axis=0)
 
 
-def _signs(negative: Array, model: Array) -> Array:
-    return 1 - 2 * like(negative, model)
+def _signs(negative: Array, prototype: Array) -> Array:
+    return 1 - 2 * like(negative, prototype)
 
 
-def _signed(long: Panels, s: Array, short: Array, leads: Array, error: Array | None, model: Array) -> Basis:
+def _signed(long: Panels, s: Array, short: Array, leads: Array, error: Array | None, prototype: Array) -> Basis:
     """`error` bounds the rounding error of each vector; None if the vectors are not determined at all."""
-    xp, signs = namespace(s), _signs(leads < 0, model)
+    xp, signs = namespace(s), _signs(leads < 0, prototype)
     reproducible = error is not None and bool(xp.all(xp.abs(leads) > 100 * error + 1e-12))
     # Flip u and v together, or their product changes.
-    long = long.cast(model).mapped(lambda panel: panel * signs).kept()
-    return Basis(long, s, like(short, model) * signs, error is not None, reproducible)
+    long = long.cast(prototype).mapped(lambda panel: panel * signs).kept()
+    return Basis(long, s, like(short, prototype) * signs, error is not None, reproducible)
 
 
 def agreement(basis: Basis, reference: Basis) -> Array:

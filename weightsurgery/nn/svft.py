@@ -6,22 +6,24 @@ from pathlib import Path
 import torch
 from torch.nn.utils import parametrize
 
-from weightsurgery.checkpoint.compare import sampled_digest
-from weightsurgery.checkpoint.locate import PathLike, open_weights
-from weightsurgery.checkpoint.model import record
-from weightsurgery.checkpoint.selection import Globs, Selection
-from weightsurgery.checkpoint.sidefiles import SideChange
-from weightsurgery.checkpoint.staging import Destination
-from weightsurgery.checkpoint.statedict import wrap
-from weightsurgery.checkpoint.tensor import MemoryTensor, is_matrix
+from weightsurgery.delta.band import Band
+from weightsurgery.delta.dense import Dense
+from weightsurgery.delta.finetune import Change, FineTune
+from weightsurgery.engine.staging import Destination
 from weightsurgery.errors import SurgeryError, some
+from weightsurgery.formats.checkpoint.reader import open_weights
+from weightsurgery.formats.residual.encoding import save_updates
 from weightsurgery.linalg import bands
 from weightsurgery.linalg.svd import gauge_fixed_svd
+from weightsurgery.model.record import record
+from weightsurgery.model.selection import Selection
+from weightsurgery.model.side_files import SideChange
 from weightsurgery.nn.names import disk_names
-from weightsurgery.residual import native
-from weightsurgery.residual.matrices import upright
-from weightsurgery.residual.model import Residual
-from weightsurgery.residual.updates import Band, Update
+from weightsurgery.options import Globs, PathLike
+from weightsurgery.tensors.arrays import wrap
+from weightsurgery.tensors.compare import sampled_digest
+from weightsurgery.tensors.matrices import upright
+from weightsurgery.tensors.tensor import MemoryTensor, is_matrix
 
 _LAYERS = (torch.nn.Linear, torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d, torch.nn.MultiheadAttention)
 
@@ -95,33 +97,32 @@ class SVFT:
         """The bands, for an optimiser."""
         return (layer.band for layer in dict.fromkeys(self.layers.values()))
 
-    def residual(self, name: str = "svft") -> Residual:
+    def residual(self, name: str = "svft") -> FineTune:
         """What has been learnt so far. A layer that does not determine its singular vectors is stored densely."""
         if self._merged:
             raise SurgeryError(
                 "The bands were merged into the weights that they belong to. Save before remove(merge=True)."
             )
-        updates: dict[str, Update] = {}
-        parents = {}
+        changes = {}
         for own, layer in self.layers.items():
             stored, source = self._disk[own], wrap(self._weights[own], own)
             entries = wrap(layer.band, f"The band of {own}").matrix().reshape(-1)
             basis = gauge_fixed_svd(upright(source))
             if basis.reproducible:
-                updates[stored] = Band.of(source, basis, entries, layer.off_diag)
+                changes[stored] = Change(update=Band.of(source, basis, entries, layer.off_diag))
             else:
-                updates[stored] = MemoryTensor(own, wrap(layer.update(), own).matrix().reshape(source.shape))
-                parents[stored] = sampled_digest(source)
+                values = MemoryTensor(own, wrap(layer.update(), own).matrix().reshape(source.shape))
+                changes[stored] = Change(update=Dense(values), parent=sampled_digest(source))
         source_model = open_weights({self._disk[own]: weight for own, weight in self._weights.items()}, "source")
         made = record(
             "svft", {"off_diag": next(iter(self.layers.values())).off_diag}, {"source": source_model.identity}
         )
-        return Residual(name, source_model, updates, parents=parents, side=SideChange(), spectral=True, record=made)
+        return FineTune(name, source_model, changes, side=SideChange(), spectral=True, record=made)
 
     def save(self, path: PathLike, *, name: str | None = None, force: bool = False) -> None:
         """Write the residual file."""
         destination = Destination(Path(path), force=force, precious=True).check()
-        native.save(self.residual(name or Path(path).stem), destination)
+        save_updates(self.residual(name or Path(path).stem), destination)
 
     def remove(self, *, merge: bool = False) -> None:
         """Give the model back its plain weights: as they were, or with `merge` as they were trained."""

@@ -1,1 +1,0 @@
-"""Checkpoints on disk and in memory: finding, reading, matching and writing them."""

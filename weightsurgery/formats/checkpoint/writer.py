@@ -1,0 +1,149 @@
+"""Writes a plan as a checkpoint in the target's form, or as a state dict."""
+
+import re
+import shutil
+from collections.abc import Mapping
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from weightsurgery import documents
+from weightsurgery.engine import stream
+from weightsurgery.engine.execute import Step
+from weightsurgery.engine.plan import Plan
+from weightsurgery.engine.sink import Job, Sink, StepResult, chunk_steps, copy_steps
+from weightsurgery.engine.work import Outcome, PlannedUpdate, Workspace
+from weightsurgery.engine.writer import MemoryWriter, Region, Slot, Writer
+from weightsurgery.errors import SurgeryError
+from weightsurgery.formats.safetensors.writer import open_writer
+from weightsurgery.linalg.sharing import share
+from weightsurgery.model import configs
+from weightsurgery.model.model import component_of
+from weightsurgery.model.record import RECORD_KEY
+from weightsurgery.model.weight import weights_in
+from weightsurgery.options import Options
+from weightsurgery.tensors.arrays import unwrap
+from weightsurgery.tensors.precision import CODE, FLOATS
+from weightsurgery.tensors.tensor import Tensor
+
+# Metadata that vouches for the target's own values would be false of the output's.
+_STALE = re.compile(r"hash|sha256|^abra$")
+
+
+class _Block(NamedTuple):
+    """A stretch of a stored tensor that is computed in one go."""
+
+    stored: str
+    first: int
+    view: Tensor
+    base: Tensor
+    update: PlannedUpdate | None
+
+
+class CheckpointSink(Sink):
+    holds_model = True
+
+    def __init__(self, plan: Plan, options: Options) -> None:
+        super().__init__(plan, options)
+        self._shards = self._shard_of_each()
+        self._files = _with_dtype(plan.files, options.get("dtype"))
+        if clash := {*self._shards.values(), plan.target.index} & self._files.keys():
+            raise SurgeryError(f"The fine-tune brings a side file named {clash.pop()}, which the weights need.")
+        self._blocks = [
+            _Block(stored, first, view, plan.base(view), plan.update(view))
+            for stored in plan.layout
+            for first, view in plan.blocks(stored)
+        ]
+        self._writers: dict[str, Writer] = {}
+
+    @property
+    def is_folder(self) -> bool:
+        return self.plan.target.form == "folder"
+
+    def _shard_of_each(self) -> dict[str, str]:
+        """A new tensor goes into the last shard, and a component's into that component's folder."""
+        known = self.plan.target.shards
+        last = max(known.values(), default="")
+        shards = {name: known.get(name, last) for name in self.plan.layout}
+        if self.is_folder:
+            shards |= {name: f"{component_of(name)}/model.safetensors" for name in shards if component_of(name)}
+        return shards
+
+    def _slot(self, stored: str) -> Slot:
+        slot, dtype = self.plan.slot(stored), self.options.get("dtype")
+        return slot._replace(dtype=CODE[dtype]) if dtype and slot.dtype in FLOATS else slot
+
+    def open(self, stack: ExitStack, draft: Path | None, *, guest: bool = False) -> None:
+        # Metadata under a stored tensor's name would say that it is tied to another.
+        kept = self.plan.target.metadata.items()
+        metadata = {key: value for key, value in kept if not _STALE.search(key) and key not in self.plan.layout}
+        metadata = {"format": "pt", **metadata, RECORD_KEY: documents.compact(self.plan.record)}
+        slots: dict[str, dict[str, Slot]] = {}
+        for stored, shard in self._shards.items():
+            slots.setdefault(shard, {})[stored] = self._slot(stored)
+        for shard, own in slots.items():
+            folder = shard[: shard.rfind("/") + 1]
+            self._writers[shard] = open_writer(
+                stack, draft and draft / shard, own, metadata, prefix=folder, guest=guest
+            )
+        if draft and self.is_folder and not guest:
+            self._write_side_files(draft, sum(slot.nbytes for own in slots.values() for slot in own.values()))
+
+    def _write_side_files(self, folder: Path, size: int) -> None:
+        target, files = self.plan.target, dict(self._files)
+        if target.index:
+            homes = {name: shard for name, shard in sorted(self._shards.items()) if "/" not in shard}
+            files[target.index] = documents.readable({"metadata": {"total_size": size}, "weight_map": homes})
+        for name in (*target.extras, *files):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            if name in files:
+                (folder / name).write_bytes(files[name])
+            else:
+                shutil.copyfile(target.extras[name], folder / name)
+
+    def _region(self, block: _Block) -> Region:
+        return self._writers[self._shards[block.stored]].region(block.stored, block.first)
+
+    def steps(self) -> list[Step[StepResult]]:
+        steps = []
+        for block in self._blocks:
+            shard = self._shards[block.stored]
+            if block.update is None:
+                # The target's own bytes are copied unread, but what a fine-tune brings is checked.
+                brought = any(self.plan.output(own).is_changed and own.is_trainable for own in weights_in(block.view))
+                steps += copy_steps(self._region(block), block.base, shard, finite=brought)
+            elif block.update.ready:
+                steps += chunk_steps(block.base, partial(self._add, block, block.update.ready), shard)
+        return steps
+
+    def jobs(self) -> list[Job]:
+        return [
+            Job(weights_in(block.view)[0].root, block.base, block.update, partial(self._finish, block))
+            for block in self._blocks
+            if block.update and not block.update.ready
+        ]
+
+    def _add(self, block: _Block, update: Tensor, start: int, stop: int) -> StepResult:
+        exact = all(output.exact for output in self.plan.outputs_in(block.view) if output.update)
+        return StepResult(stream.add(self._region(block), block.base, update, start, stop, own_source=exact))
+
+    def _finish(self, block: _Block, outcome: Outcome, _: Workspace) -> StepResult:
+        results = share(lambda chunk: self._add(block, outcome.update, *chunk), stream.chunks(block.base))
+        return StepResult(sum((result.tally for result in results), stream.Tally()))
+
+    def close(self) -> dict[str, Any]:
+        writer, as_torch = self._writers.get(""), self.plan.target.form == "torch"
+        if not isinstance(writer, MemoryWriter):
+            return {}
+        state = {name: unwrap(raw, writer.slots[name].dtype, as_torch=as_torch) for name, raw in writer.arrays.items()}
+        return {"state_dict": state, "side_files": self._files}
+
+
+def _with_dtype(files: Mapping[str, bytes], dtype: str | None) -> dict[str, bytes]:
+    if dtype is None:
+        return dict(files)
+    config = configs.config_of(files, "the output")
+    return configs.with_config(
+        files, configs.rewritten(config, lambda key, value: dtype if key in ("dtype", "torch_dtype") else value)
+    )

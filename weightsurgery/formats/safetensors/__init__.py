@@ -1,0 +1,1 @@
+"""The safetensors container, read and written by byte range."""

@@ -1,0 +1,1 @@
+"""What each tensor of a model is, and how the tensors and side files of two models correspond."""

@@ -1,0 +1,1 @@
+"""What only one library or family of models knows about its checkpoints."""

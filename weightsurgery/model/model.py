@@ -1,0 +1,70 @@
+"""A model: its stored tensors, its side files, its form on disk, and the structure that follows from them."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+from weightsurgery.documents import Document
+from weightsurgery.model.configs import Files, config_of
+from weightsurgery.model.structure import Structure
+from weightsurgery.model.ties import with_stored_ties
+from weightsurgery.tensors.compare import fingerprint
+from weightsurgery.tensors.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Model:
+    label: str
+    """What the user called it, for messages."""
+    name: str
+    """Its Hub id, or its file or folder name without any path or suffix."""
+    form: Literal["file", "folder", "numpy", "torch"]
+    tensors: Mapping[str, Tensor]
+    """As they are stored."""
+    shards: Mapping[str, str] = field(default_factory=dict)
+    """For a folder: the safetensors file that each tensor has in an output of the same form."""
+    index: str | None = None
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    """Names that the file or shared memory declares tied, each with the stored name that it is tied to."""
+    files: Files = field(default_factory=dict)
+    """The side files that define the model: configs, tokenizer, code."""
+    extras: Mapping[str, Path] = field(default_factory=dict)
+    """The other files that an output inherits, such as the licence."""
+    nearby: Files = field(default_factory=dict)
+    """Configs beside a single file. They help to read it, and are not part of it."""
+    paths: tuple[Path, ...] = ()
+    """Everything on disk that it was read from."""
+
+    @cached_property
+    def config(self) -> Document:
+        return config_of(self.files or self.nearby, self.label)
+
+    @cached_property
+    def structure(self) -> Structure:
+        on_disk = bool(self.paths) or not self.in_memory
+        plain = Structure.of(self.label, self.tensors, self.config, split=True, on_disk=on_disk)
+        return with_stored_ties(plain, {alias: root for alias, root in self.aliases.items() if root in self.tensors})
+
+    @property
+    def in_memory(self) -> bool:
+        """Whether a result of its form is returned, and not written."""
+        return self.form in ("numpy", "torch")
+
+    @property
+    def stem(self) -> str:
+        return self.name.rpartition("/")[2]
+
+    @cached_property
+    def identity(self) -> Document:
+        """What an output records about this input."""
+        return {"name": self.name, "fingerprint": fingerprint(self.tensors)}
+
+
+def component_of(name: str) -> str:
+    """The folder of the sub-model that a tensor belongs to, as `2_Dense` for `2_Dense/linear.weight`; else ""."""
+    found = re.match(r"(\d+_\w+)/", name)
+    return found[1] if found else ""

@@ -1,0 +1,13 @@
+"""What an output says about how it was made."""
+
+from collections.abc import Mapping
+
+from weightsurgery.documents import Document
+from weightsurgery.version import __version__
+
+RECORD_KEY = "weightsurgery"
+"""The metadata key that holds the record."""
+
+
+def record(operation: str, options: Document, inputs: Mapping[str, Document]) -> Document:
+    return {"version": __version__, "operation": operation, "options": options, "inputs": dict(inputs)}

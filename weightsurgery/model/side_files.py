@@ -1,0 +1,102 @@
+"""Side files merge three ways, as git would: the fine-tune's changes go onto the target, which wins conflicts."""
+
+from dataclasses import dataclass, field
+
+from weightsurgery import documents
+from weightsurgery.documents import Document, edited
+from weightsurgery.errors import some
+from weightsurgery.model import config_merge, configs
+from weightsurgery.model.configs import CONFIG, Files, config_of
+from weightsurgery.model.tokenizer_files import VOCABULARY_FILES, named, tokenizer_of
+from weightsurgery.model.tokenizers import merge_tokenizers, renumbered
+
+
+@dataclass(frozen=True)
+class SideChange:
+    """The side files that a fine-tune changed, before and after. If any tokenizer file changed, all are here."""
+
+    before: Files = field(default_factory=dict)
+    after: Files = field(default_factory=dict)
+
+    def configs(self, source: Document) -> tuple[Document, Document]:
+        """config.json before and after, whether or not it changed. `source` is the source's."""
+        before = config_of(self.before, "the source") or source
+        return before, config_of(self.after, "the fine-tune") if CONFIG in self.after else before
+
+    def with_configs(self, before: Document, after: Document) -> "SideChange":
+        """The same change, but for that of config.json."""
+        files = ((self.before, before), (self.after, after))
+        return SideChange(*(_with_document(own, CONFIG, config) if config else own for own, config in files))
+
+    def without_tokens(self) -> "SideChange":
+        """The same change, but for the tokenizer and the token ids in configs."""
+        gone = tokenizer_of({**self.before, **self.after})
+        before, after = (
+            {name: files[name] for name in files if name not in gone} for files in (self.before, self.after)
+        )
+        for name in after.keys() & {CONFIG, "generation_config.json"}:
+            was, now = (documents.parse(files.get(name, b"{}"), name) for files in (before, after))
+            after = _with_document(after, name, _with_token_ids(now, was))
+        return SideChange(before, after)
+
+
+def _with_document(files: Files, name: str, document: Document) -> dict[str, bytes]:
+    return {**files, name: edited(files[name], document) if name in files else documents.readable(document)}
+
+
+def _with_token_ids(config: Document, donor: Document) -> Document:
+    config = configs.take(config, donor, tuple(key for key in config if key.endswith("_token_id")))
+    inner = configs.text_config(config)
+    return config | {configs.TEXT: _with_token_ids(inner, configs.text_config(donor))} if inner else config
+
+
+def changes(source: Files, tuned: Files) -> SideChange:
+    """What differs. A file that the fine-tune did not save counts as unchanged."""
+    tokenizer, old_tokenizer = tokenizer_of(tuned), tokenizer_of(source)
+    if not any(named(name, VOCABULARY_FILES) for name in tokenizer):
+        tokenizer = old_tokenizer | tokenizer
+    after = {name: data for name, data in tuned.items() if name not in tokenizer and source.get(name) != data}
+    after.pop("adapter_config.json", None)
+    before = {name: source[name] for name in after if name in source}
+    if tokenizer == old_tokenizer:
+        return SideChange(before, after)
+    return SideChange(before | old_tokenizer, after | tokenizer)
+
+
+def merge(change: SideChange, source: Files, target: Files, label: str) -> tuple[dict[str, bytes], list[str]]:
+    """The target's files with the change made, and a note for each conflict."""
+    before, after, own_tokenizer = tokenizer_of(change.before), tokenizer_of(change.after), tokenizer_of(target)
+    final, conflicts = merge_tokenizers(before, after, own_tokenizer, label)
+    merged = {name: data for name, data in target.items() if name not in own_tokenizer} | {**final}
+    before = before or tokenizer_of(source)
+
+    def settings(name: str, data: bytes | None, tokenizer: Files) -> Document:
+        return renumbered(documents.parse(data, name), tokenizer, final) if data else {}
+
+    for name in sorted(change.after.keys() - after.keys()):
+        base, tuned, own = change.before.get(name), change.after[name], target.get(name)
+        if name.endswith(".json") and name != "modules.json":
+            now = settings(name, tuned, after or before)
+            if own is None:
+                merged[name] = edited(tuned, now)
+                continue
+            three_way = config_merge.merge_configs if name == CONFIG else config_merge.merge
+            document, keys = three_way(settings(name, base, before), now, settings(name, own, own_tokenizer))
+            merged[name] = edited(tuned if own == base else own, document)
+            keys = [key for key in keys if not key.endswith("vocab_size")]  # It is set from the output's embedding.
+            conflicts += [f"{some(keys, 8)} in {name}"] if keys else []
+        elif own in (None, base):
+            merged[name] = tuned
+        elif own != tuned:
+            conflicts.append(name)
+    return merged, [f"The fine-tune and the target both changed {each}; the target's stays." for each in conflicts]
+
+
+def without_paths(name: str, data: bytes) -> bytes:
+    """A side file without the local paths that `save_pretrained` leaves in it."""
+    if not name.endswith("config.json"):
+        return data
+    document = documents.parse(data, name)
+    return edited(
+        data, configs.rewritten(document, lambda key, value: "" if key in configs.PATH_KEYS and value else value)
+    )
