@@ -4,6 +4,8 @@ from hypothesis import HealthCheck, settings
 
 from weightsurgery.cli import ws
 
+pytest.register_assert_rewrite("tests.builders")
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )

@@ -12,14 +12,13 @@ from safetensors.torch import load_file
 from threadpoolctl import threadpool_limits
 
 import weightsurgery as ws
-from tests import papers
-from tests.builders import assert_same, load, save
-from tests.test_adapters import train_adapter
-from weightsurgery.formats.hub import download
-from weightsurgery.model.labels import unused_rows
+from tests.builders import assert_same, load, outputs, papers, save, train_adapter
 from weightsurgery.formats.checkpoint.reader import open_weights
+from weightsurgery.formats.hub import download
+from weightsurgery.model.families.detr import unused_rows
 
 pytestmark = [pytest.mark.hub, pytest.mark.filterwarnings("ignore::UserWarning")]
+
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 
 
@@ -92,10 +91,12 @@ def test_an_rslora_adapter_on_gpt2s_hub_file():
     model = transformers.GPT2LMHeadModel.from_pretrained("openai-community/gpt2")
     patterns = {"rank_pattern": {"h.3.attn.c_attn": 16, "mlp.c_proj": 2}, "alpha_pattern": {"h.0.attn.c_proj": 4}}
     config = peft.LoraConfig(r=8, lora_alpha=16, use_rslora=True, target_modules=["c_attn", "c_proj"], **patterns)
-    merged = train_adapter(model, config).merge_and_unload()
+    adapted = train_adapter(model, config)
     ws.apply("adapter", base=download("openai-community/gpt2") / "model.safetensors", out="out/model.safetensors")
     model.config.save_pretrained("out")
-    assert_same(type(model).from_pretrained(Path("out")).state_dict(), merged.state_dict(), 1e-5)
+    found = type(model).from_pretrained(Path("out"))
+    torch.testing.assert_close(outputs(found), outputs(adapted), rtol=1e-3, atol=1e-2)
+    assert_same(found.state_dict(), adapted.merge_and_unload().state_dict(), 1e-5)
 
 
 @pytest.mark.parametrize(
