@@ -20,7 +20,7 @@ from trainers.data.open import open_dataset
 from trainers.data.shift import shift
 from trainers.evaluation.sweep import sweep
 from trainers.recipes import DataSpec, Workspace
-from weightsurgery import documents
+from weightsurgery.toolkit import documents
 
 CLASSES = ["three_wheeler", "motorbike", "van"]
 HELD_OUT = ("seq13",)

@@ -25,7 +25,7 @@ from trainers.samo.adapt import SamoSettings, samo_task, train_samo
 from trainers.samo.gate import dice_loss, gate_targets
 from trainers.samo.network import grid_of
 from trainers.samo.source import train_source
-from weightsurgery.formats.checkpoint.reader import open_weights
+from weightsurgery import open_model
 
 DETR, SIZE, EPOCHS = "facebook/detr-resnet-50", 320, 12
 
@@ -97,7 +97,7 @@ def direct_samo_loop(base: Path, data: Dataset, settings: SamoSettings) -> float
 
     The teacher labels once.
     """
-    task: Any = samo_task(open_weights(base, "model"), data.pictures, settings, torch.device("cpu"))
+    task: Any = samo_task(open_model(base), data.pictures, settings, torch.device("cpu"))
     student, teacher, rng = task.student, task.teacher, np.random.default_rng(0)
     first = [*student.backbone.parameters(), *student.rpn.parameters(), *student.roi_heads.parameters()]
     owners = [[*first, *student.experts[0].parameters()], student.experts[1].parameters(), student.gate.parameters()]

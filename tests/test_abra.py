@@ -24,7 +24,6 @@ from trainers.detectors.criterion import Target
 from trainers.detectors.grounding_dino import GroundingDino
 from trainers.detectors.open import open_detector
 from trainers.evaluation.evaluate import evaluate
-from trainers.models import open_checkpoint
 from weightsurgery.nn import LiveBank
 
 KINDS = ["grounding-dino", "mm-grounding-dino", "detr"]
@@ -69,7 +68,7 @@ def test_domain_class_teleport_and_eval(cli, made, tasks, kind):
     }
     assert bands.keys() == matrices and all(band.any() for band in bands.values())
     cli("apply --base day --residual bus.safetensors")
-    applied = open_detector(open_checkpoint("day+bus"), CPU)
+    applied = open_detector(ws.open_model("day+bus"), CPU)
     assert applied.ask(["bus"]) == []
     torch.testing.assert_close(scores(applied, data), scores(tasks[-1]._detector, data), atol=1e-4, rtol=0)
 
@@ -119,7 +118,7 @@ TARGETS = [Target(torch.tensor([1, 0]), torch.tensor([[0.3, 0.4, 0.2, 0.3], [0.7
 
 
 def test_grounding_dinos_losses_are_transformers_but_with_live_encoder_terms(made, monkeypatch):
-    detector, pixels = open_detector(open_checkpoint(made["grounding-dino"]), CPU), torch.randn(2, 3, 64, 96)
+    detector, pixels = open_detector(ws.open_model(made["grounding-dino"]), CPU), torch.randn(2, 3, 64, 96)
     detector.ask(["St. Bernard", "bus"])
     ids = bert_tokenizer()(["st bernard. bus."] * 2, return_tensors="pt")["input_ids"]
     model, labels = detector.model, [{"class_labels": target.labels, "boxes": target.boxes} for target in TARGETS]
@@ -144,7 +143,7 @@ def test_grounding_dinos_losses_are_transformers_but_with_live_encoder_terms(mad
 
 
 def test_detrs_outputs_and_losses_are_transformers_and_padding_changes_nothing(made):
-    detector, pixels = open_detector(open_checkpoint(made["detr"]), CPU), torch.randn(2, 3, 64, 96)
+    detector, pixels = open_detector(ws.open_model(made["detr"]), CPU), torch.randn(2, 3, 64, 96)
     detector.ask(["car", "person"])
     features, plain = list(map(detector.stem, pixels)), detector.model(pixels, output_hidden_states=True)
     torch.testing.assert_close(detector.scores(features), (plain.logits.softmax(-1)[..., [2, 1]], plain.pred_boxes))
@@ -161,7 +160,7 @@ def test_detrs_outputs_and_losses_are_transformers_and_padding_changes_nothing(m
 
 
 def test_prompts_that_cannot_work_are_refused(made):
-    detector = open_detector(open_checkpoint(made["grounding-dino"]), CPU)
+    detector = open_detector(ws.open_model(made["grounding-dino"]), CPU)
     with pytest.raises(ws.SurgeryError, match="no tokens of its own"):
         detector.ask(["bus", "Bus."])
     with pytest.raises(ws.SurgeryError, match="reads 20"):
@@ -173,7 +172,7 @@ def test_combined_detr_experts_never_share_a_row(made):
     bank, rows = ws.Bank.init("bank", base="day"), {}
     for name in ("Bus", "sign"):
         bank.add(train_class("day", data=made["data"], classes=name, out=f"{name}.safetensors", max_steps=2).out)
-        alone = open_checkpoint("day", residual=f"{name}.safetensors")
+        alone = ws.open_model("day", residual=f"{name}.safetensors")
         assert alone.config["id2label"]["3"] == name
         rows[name] = torch.tensor(alone.tensors["class_labels_classifier.weight"].matrix()[3])
     ws.merge(

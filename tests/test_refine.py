@@ -12,7 +12,6 @@ from tests.builders import load, nudged, save, shaken, tiny_llama, word_tokenize
 from tests.scenes import draw_scenes, save_tiny
 from tests.test_samo import SMALL
 from trainers.abra.experts import train_class
-from trainers.models import open_checkpoint
 from trainers.refine.language import LanguageLesson
 from trainers.refine.run import refine
 from trainers.refine.settings import RefineSettings
@@ -218,7 +217,7 @@ def test_the_teachers_batched_completions_are_generates(kind, settings):
     tiny(kind, "src", **settings)
     settings = RefineSettings(stop=tuple(WORDS[20:]), max_new_tokens=8, precision="fp32", device="cpu")
     lesson = LanguageLesson(Path("samples.txt"), settings, Runtime(settings))
-    lesson.ask_teacher(open_checkpoint("src"))
+    lesson.ask_teacher(ws.open_model("src"))
     model, lengths = transformers.AutoModelForCausalLM.from_pretrained("src"), set()
     for index, prompt in enumerate(lesson._prompts):
         expected = model.generate(torch.tensor([prompt]), max_new_tokens=8, eos_token_id=[2, *range(20, 30)])[
@@ -229,12 +228,14 @@ def test_the_teachers_batched_completions_are_generates(kind, settings):
     assert len(lengths) > 1
 
 
-def test_an_adapter_never_holds_experts_that_peft_would_ignore():
+def test_an_adapter_holds_the_teleported_experts_as_peft_loads_them():
     tiny("mixtral", "src", num_key_value_heads=2, num_local_experts=2)
-    with pytest.raises(ws.SurgeryError, match="fuses or splits"):
-        ws.extract(base="src", tuned="src-tuned", rank=2, emit="peft", out="out")
-    assert refine(**BRIEFLY, target="src", emit="peft", max_new_tokens=2).details["start"] == "zero"
-    assert not any("expert" in name for name in load("out"))
+    assert refine(**BRIEFLY, target="src", emit="peft", max_new_tokens=2).details["start"] == "teleport"
+    assert any("expert" in name for name in load("out"))
+    ws.apply("out", base="src", out="applied")
+    load_model, ids = transformers.AutoModelForCausalLM.from_pretrained, torch.tensor([[7, 8, 9]])
+    adapted = peft.PeftModel.from_pretrained(load_model("src"), "out")
+    torch.testing.assert_close(adapted(ids).logits, load_model("applied")(ids).logits, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("kind", ["nomic_bert", "llama"])

@@ -7,9 +7,8 @@ import pydantic
 from pydantic import Field
 
 from trainers.data.dataset import tidy
-from weightsurgery.formats.checkpoint.reader import PathLike
-from weightsurgery.formats.yaml_file import read_yaml, unknown_keys
-from weightsurgery.errors import SurgeryError, refuse_all
+from weightsurgery import SurgeryError
+from weightsurgery.toolkit import PathLike, read_yaml, refuse_all, unknown_keys
 
 Precision = Literal["auto", "fastest", "fp32", "bf16"]
 

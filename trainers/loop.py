@@ -20,10 +20,8 @@ import torch
 
 from trainers.config import Schedule
 from trainers.runtime import Runtime
-from weightsurgery.documents import Document
-from weightsurgery.engine.staging import Destination
-from weightsurgery.engine.progress import progress_bar
-from weightsurgery.errors import SurgeryError
+from weightsurgery import SurgeryError
+from weightsurgery.toolkit import Destination, Document, progress_bar
 
 Batch = TypeVar("Batch")
 # Settings that may differ between a killed run and its continuation.

@@ -1,9 +1,8 @@
-"""Builds transformers models from checkpoints, with any residual applied in memory."""
+"""Builds transformers models from checkpoints."""
 
 import contextlib
 import tempfile
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,39 +10,9 @@ import torch
 import transformers
 
 import weightsurgery as ws
-from weightsurgery.formats.checkpoint.reader import CheckpointLike
-from weightsurgery.model.model import Checkpoint
-from weightsurgery.model.side_files import tokenizer_of
-from weightsurgery.tensors.arrays import unwrap, wrap_all
-from weightsurgery.errors import SurgeryError, some
-from weightsurgery.options import Settings
-from weightsurgery.formats.registry import ResidualLike
-
-
-def open_checkpoint(
-    model: CheckpointLike, *, over: CheckpointLike | None = None, residual: ResidualLike | None = None
-) -> Checkpoint:
-    checkpoint = Settings(over=over).open(model, "model")
-    checkpoint = replace(checkpoint, files=checkpoint.files or checkpoint.nearby)
-    if residual is None:
-        return checkpoint
-    return result_of(ws.apply(residual, base=in_memory(checkpoint), dtype="float32", device="cpu"), checkpoint)
-
-
-def in_memory(checkpoint: Checkpoint) -> Checkpoint:
-    """As a target, this makes a surgery return its result instead of writing it."""
-    return replace(checkpoint, form="torch", shards={}, index=None)
-
-
-def result_of(summary: ws.Summary, target: Checkpoint) -> Checkpoint:
-    assert summary.state_dict is not None and summary.side_files is not None
-    return replace(in_memory(target), tensors=wrap_all(summary.state_dict, target.label)[0], files=summary.side_files)
-
-
-def state_dict(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
-    """Copies, which training may change."""
-    tensors = checkpoint.tensors.items()
-    return {name: unwrap(t.raw(0, t.size).reshape(t.shape).copy(), t.dtype, as_torch=True) for name, t in tensors}
+from weightsurgery import SurgeryError
+from weightsurgery.nn import state_dict
+from weightsurgery.toolkit import has_tokenizer, some
 
 
 @contextlib.contextmanager
@@ -61,9 +30,9 @@ def quietly() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def preprocessor(checkpoint: Checkpoint, kind: Any) -> Any:
+def preprocessor(checkpoint: ws.Model, kind: Any) -> Any:
     """A tokenizer or image processor, by its Auto class. A checkpoint's own code is never run."""
-    if kind is transformers.AutoTokenizer and not tokenizer_of(checkpoint.files):
+    if kind is transformers.AutoTokenizer and not has_tokenizer(checkpoint):
         raise SurgeryError(f"{checkpoint.label} has no tokenizer. Save the model's tokenizer into its folder.")
     with tempfile.TemporaryDirectory() as folder, quietly():
         for name, data in checkpoint.files.items():
@@ -78,7 +47,7 @@ def preprocessor(checkpoint: Checkpoint, kind: Any) -> Any:
             ) from None
 
 
-def configuration(checkpoint: Checkpoint, classes: Any) -> Any:
+def configuration(checkpoint: ws.Model, classes: Any) -> Any:
     """The config object. `classes` maps config classes to model classes, as transformers' auto mappings do."""
     kind = checkpoint.config.get("model_type")
     if kind not in transformers.CONFIG_MAPPING or transformers.CONFIG_MAPPING[kind] not in classes:
@@ -95,7 +64,7 @@ def positions(config: Any) -> int:
     return stated if stated and stated > 0 else 1 << 30
 
 
-def build(checkpoint: Checkpoint, classes: Any, *, new_head: bool = False) -> Any:
+def build(checkpoint: ws.Model, classes: Any, *, new_head: bool = False) -> Any:
     """The float32 model."""
     config = configuration(checkpoint, classes)
     with quietly():

@@ -12,10 +12,8 @@ import numpy as np
 from trainers.config import Config
 from trainers.data.dataset import Dataset
 from trainers.data.open import open_dataset
-from weightsurgery import documents
-from weightsurgery.documents import Document
-from weightsurgery.engine.staging import Destination
-from weightsurgery.errors import SurgeryError
+from weightsurgery import SurgeryError
+from weightsurgery.toolkit import Destination, Document, documents
 
 
 class DataSpec(Config, frozen=True):

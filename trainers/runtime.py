@@ -9,14 +9,14 @@ from accelerate import Accelerator
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trainers.config import Running
-from weightsurgery.engine.device import choose
-from weightsurgery.errors import SurgeryError
+from weightsurgery import SurgeryError
+from weightsurgery.toolkit import torch_device
 
 
 class Runtime:
     def __init__(self, settings: Running) -> None:
         present = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
-        wanted = next(iter(choose(present if settings.device == "auto" else settings.device, 0).names), "cpu")
+        wanted = torch_device(present if settings.device == "auto" else settings.device)
         if "," in settings.device:
             raise SurgeryError("A trainer's process uses one GPU. For several, start it with torchrun.")
         wanted = "cuda" if wanted.startswith("cuda") and ":" not in settings.device else wanted  # The current one.
@@ -29,6 +29,12 @@ class Runtime:
             suits_bf16 = torch.cpu._is_avx512_bf16_supported()
         self.bf16 = settings.precision == "bf16" or (settings.precision != "fp32" and suits_bf16)
         self.progress = settings.progress and self.rank == 0
+
+    @property
+    def device_name(self) -> str:
+        """This process's device as `--device` takes it, where a bare `cuda` would mean every GPU."""
+        name = str(self.device)
+        return f"cuda:{torch.cuda.current_device()}" if name == "cuda" else name
 
     def autocast(self) -> AbstractContextManager[object]:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)

@@ -3,7 +3,7 @@
 Names load on first use, so that `ws --help` imports no numerical library.
 """
 
-import importlib
+import pkgutil
 from typing import TYPE_CHECKING, Any
 
 from weightsurgery.errors import SurgeryError
@@ -13,17 +13,21 @@ if TYPE_CHECKING:
     from weightsurgery.delta.finetune import FineTune as Residual
     from weightsurgery.diagnostics.inspection import inspect
     from weightsurgery.formats.registry import load_residual
+    from weightsurgery.model.model import Model
     from weightsurgery.ops.bank import Bank
     from weightsurgery.ops.decompose import decompose
     from weightsurgery.ops.experts import expand_experts, join_experts, list_experts, merge_experts, split_experts
     from weightsurgery.ops.extract import extract
+    from weightsurgery.ops.in_memory import open_model
     from weightsurgery.ops.merge.run import merge
     from weightsurgery.ops.move import analogy, apply, paramdelta, teleport
     from weightsurgery.ops.summary import Summary
+    from weightsurgery.ops.trained import save_trained
     from weightsurgery.options import Options
 
 __all__ = [
     "Bank",
+    "Model",
     "Options",
     "Residual",
     "Summary",
@@ -40,33 +44,43 @@ __all__ = [
     "load_residual",
     "merge",
     "merge_experts",
+    "open_model",
     "paramdelta",
+    "save_trained",
     "split_experts",
     "teleport",
 ]
 
-_HOMES = {
-    "diagnostics.inspection": ("inspect",),
-    "delta.finetune": ("FineTune",),
-    "formats.registry": ("load_residual",),
-    "ops.bank": ("Bank",),
-    "ops.decompose": ("decompose",),
-    "ops.experts": ("expand_experts", "join_experts", "list_experts", "merge_experts", "split_experts"),
-    "ops.extract": ("extract",),
-    "ops.merge.run": ("merge",),
-    "ops.move": ("analogy", "apply", "paramdelta", "teleport"),
-    "ops.summary": ("Summary",),
-    "options": ("Options",),
+_DEFINED_AT = {
+    "Bank": "ops.bank:Bank",
+    "Model": "model.model:Model",
+    "Options": "options:Options",
+    "Residual": "delta.finetune:FineTune",
+    "Summary": "ops.summary:Summary",
+    "analogy": "ops.move:analogy",
+    "apply": "ops.move:apply",
+    "decompose": "ops.decompose:decompose",
+    "expand_experts": "ops.experts:expand_experts",
+    "extract": "ops.extract:extract",
+    "inspect": "diagnostics.inspection:inspect",
+    "join_experts": "ops.experts:join_experts",
+    "list_experts": "ops.experts:list_experts",
+    "load_residual": "formats.registry:load_residual",
+    "merge": "ops.merge.run:merge",
+    "merge_experts": "ops.experts:merge_experts",
+    "open_model": "ops.in_memory:open_model",
+    "paramdelta": "ops.move:paramdelta",
+    "save_trained": "ops.trained:save_trained",
+    "split_experts": "ops.experts:split_experts",
+    "teleport": "ops.move:teleport",
 }
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        name = "FineTune" if name == "Residual" else name
-        for module, names in _HOMES.items():
-            if name in names:
-                return getattr(importlib.import_module(f"{__name__}.{module}"), name)
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name not in _DEFINED_AT:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return pkgutil.resolve_name(f"{__name__}.{_DEFINED_AT[name]}")
 
     def __dir__() -> list[str]:
         return __all__

@@ -1,11 +1,10 @@
 """Trains ABRA's experts: one per domain, which knows only "object", and one per class, which is a residual."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trainers import saving
+import weightsurgery as ws
 from trainers.abra.settings import ClassSettings, DomainSettings, ExpertSettings
 from trainers.abra.task import DetectionTask
 from trainers.data.dataset import OBJECT, Dataset, phrases_for, plain
@@ -14,24 +13,19 @@ from trainers.data.open import DataLike, open_dataset
 from trainers.detectors.features import FeatureCache, Stem
 from trainers.detectors.open import DEFAULT_MODEL, open_detector
 from trainers.loop import FREE_SETTINGS, Run
-from trainers.models import open_checkpoint
+from trainers.result import Training
 from trainers.runtime import Runtime
-from trainers.saving import Training
-from weightsurgery.formats.checkpoint.reader import CheckpointLike, PathLike
-from weightsurgery.model.model import Checkpoint, record
-from weightsurgery.model.selection import matches
-from weightsurgery.errors import SurgeryError, refuse_all
-from weightsurgery.formats.destination import destination
+from weightsurgery import SurgeryError
 from weightsurgery.nn import SVFT
-from weightsurgery.nn.names import disk_names
+from weightsurgery.toolkit import ModelLike, PathLike, model_destination, record, refuse_all
 
 
 def train_domain(
-    model: CheckpointLike = DEFAULT_MODEL,
+    model: ModelLike = DEFAULT_MODEL,
     *,
     data: DataLike,
     out: PathLike,
-    over: CheckpointLike | None = None,
+    over: ModelLike | None = None,
     config: PathLike | None = None,
     force: bool = False,
     **flags: Any,
@@ -44,16 +38,16 @@ def train_domain(
     dataset = open_dataset(data, settings.split)
     if settings.labels == "object":
         dataset = dataset.relabelled(dict.fromkeys(dataset.frequent(), OBJECT))
-    return _train(open_checkpoint(model, over=over), dataset, settings, Path(out), force)
+    return _train(ws.open_model(model, over=over), dataset, settings, Path(out), force)
 
 
 def train_class(
-    model: CheckpointLike = DEFAULT_MODEL,
+    model: ModelLike = DEFAULT_MODEL,
     *,
     data: DataLike,
     classes: str | Sequence[str],
     out: PathLike,
-    over: CheckpointLike | None = None,
+    over: ModelLike | None = None,
     config: PathLike | None = None,
     force: bool = False,
     **flags: Any,
@@ -69,7 +63,7 @@ def train_class(
     names, counts = dataset.find([classes] if isinstance(classes, str) else classes), dataset.box_counts()
     refuse_all([f"{dataset.path} has no box of {name!r} to train on." for name in names if not counts[name]])
     return _train(
-        open_checkpoint(model, over=over),
+        ws.open_model(model, over=over),
         dataset.relabelled({name: name for name in names}),
         settings,
         Path(out),
@@ -77,15 +71,14 @@ def train_class(
     )
 
 
-def _train(base: Checkpoint, data: Dataset, settings: ExpertSettings, out: Path, force: bool) -> Training:
+def _train(base: ws.Model, data: Dataset, settings: ExpertSettings, out: Path, force: bool) -> Training:
     is_domain = isinstance(settings, DomainSettings)
-    base = replace(base, form="folder", shards=base.shards or dict.fromkeys(base.tensors, "model.safetensors"))
-    destination(out, "", base, (*base.paths, data.path), is_folder=is_domain, force=force)
+    model_destination(out, (*base.paths, data.path), is_folder=is_domain, force=force)
     data = data.with_targets(settings.shots, settings.seed)
     styles = unlabelled(settings.fda if isinstance(settings.fda, list) else [settings.fda]) if settings.fda else []
     runtime = Runtime(settings)
     detector = open_detector(base, runtime.device, settings.image_size)
-    model, names = detector.model, disk_names(detector.model)
+    model = detector.model
     phrases = phrases_for(list(data.classes), settings.prompts)
     if len(set(map(plain, phrases))) < len(phrases):
         raise SurgeryError("Two classes have the same prompt, so they cannot be told apart. Give each its own.")
@@ -95,7 +88,7 @@ def _train(base: Checkpoint, data: Dataset, settings: ExpertSettings, out: Path,
         svft = SVFT(model, include=detector.adapted, off_diag=settings.off_diag)
     else:
         for name, parameter in model.named_parameters():
-            parameter.requires_grad_(settings.full or matches(detector.adapted, [name]))
+            parameter.requires_grad_(settings.full or detector.adapts(name))
 
     inputs = {"model": base.identity, "data": data.identity}
     run = Run(out, settings, runtime, {**inputs, "styles": len(styles)}, force=force)
@@ -105,17 +98,19 @@ def _train(base: Checkpoint, data: Dataset, settings: ExpertSettings, out: Path,
     if runtime.rank == 0:
         parameters = {} if svft else dict(model.named_parameters(remove_duplicate=False))
         tensors = {name: p for name, p in parameters.items() if p.requires_grad} | detector.fold_head()
-        result = saving.tuned(
-            base, "+".join(data.classes), saving.as_stored(tensors, names, base), detector.side_files()
-        )
-        if svft:
-            bands = svft.residual()
-            result = replace(result, updates=bands.updates, parents=bands.parents, spectral=True)
-        if isinstance(settings, DomainSettings) and settings.partial:
-            kept = {name: base.tensors[name] for name in result.whole}
-            base = replace(base, tensors=kept, shards=dict.fromkeys(kept, "model.safetensors"), index=None)
         options = settings.model_dump(mode="json", exclude={*FREE_SETTINGS, "fda"}) | {"fda": bool(styles), **details}
-        made = record("train domain" if is_domain else "train class", options, inputs)
-        saving.write(result, base, made, out=out, emit="checkpoint" if is_domain else "residual", force=force)
+        ws.save_trained(
+            base,
+            tensors=tensors,
+            residual=svft.residual() if svft else None,
+            files=detector.side_files(),
+            name="+".join(data.classes),
+            record=record("train domain" if is_domain else "train class", options, inputs),
+            out=out,
+            emit="checkpoint" if is_domain else "residual",
+            as_folder=True,
+            partial=isinstance(settings, DomainSettings) and settings.partial,
+            force=force,
+        )
     run.finish()
     return Training(out, trained, details)

@@ -14,14 +14,11 @@ from trainers.config import Config
 from trainers.data.dataset import OBJECT
 from trainers.detectors.open import DEFAULT_MODEL
 from trainers.evaluation.evaluate import evaluate
-from trainers.models import in_memory, open_checkpoint, result_of
 from trainers.recipes import DataSpec, Workspace, command_for, markdown, spread
 from trainers.refine.run import refine
 from trainers.refine.settings import RefineSettings
-from weightsurgery.documents import Document
-from weightsurgery.model.model import Checkpoint
-from weightsurgery.engine.staging import Destination
-from weightsurgery.errors import SurgeryError
+from weightsurgery import SurgeryError
+from weightsurgery.toolkit import Destination, Document, moved_model
 
 _REFINE_IMAGES = 256
 
@@ -70,7 +67,7 @@ class Experiment:
             work.claim("refine", recipe.refine)
         self.recipe, self.work, self.seed = recipe, work, seed
         self.shared, self.own = f"seed-{seed}", f"seed-{seed}/{target}"
-        self.pretrained = open_checkpoint(recipe.model)
+        self.pretrained = ws.open_model(recipe.model)
         specs = recipe.source, recipe.targets[target].train, recipe.targets[target].test
         self.source_data, self.target_data, self.test_data = (spec.open(root) for spec in specs)
         if leaked := set(self.target_data.frequent()) & set(self.target_data.find(recipe.classes)):
@@ -95,20 +92,18 @@ class Experiment:
     def source_expert(self, classes: list[str]) -> Path:
         return self.expert(f"{self.shared}/class", partial(self.domain_expert, of_target=False), classes)
 
-    def moved(self, method: Callable[..., ws.Summary], classes: list[str]) -> Checkpoint:
-        target = in_memory(open_checkpoint(self.domain_expert(of_target=True)))
-        return result_of(
-            method(self.source_expert(classes), source=self.domain_expert(of_target=False), target=target), target
-        )
+    def moved(self, method: Callable[..., ws.Summary], classes: list[str]) -> ws.Model:
+        source, target = self.domain_expert(of_target=False), ws.open_model(self.domain_expert(of_target=True))
+        return moved_model(method, self.source_expert(classes), source=source, target=target)
 
-    def refined(self, name: str) -> Checkpoint:
+    def refined(self, name: str) -> ws.Model:
         """The teacher is the source's domain expert with the class's residual."""
         source, target = (self.domain_expert(of_target=own) for own in (False, True))
         settings = {key: value for key, value in self.recipe.everywhere.items() if key in RefineSettings.model_fields}
         settings |= {"seed": self.seed, **(self.recipe.refine or {})}
         images = self.work.model(f"{self.own}/unlabelled", self._link_unlabelled)
         make = partial(refine, self.source_expert([name]), source=source, target=target, samples=images, **settings)
-        return open_checkpoint(target, residual=self.work.model(f"{self.own}/refined-{name}.safetensors", make))
+        return ws.open_model(target, residual=self.work.model(f"{self.own}/refined-{name}.safetensors", make))
 
     def _link_unlabelled(self, out: Path) -> None:
         pictures = self.target_data.pictures
@@ -116,11 +111,11 @@ class Experiment:
             for index in np.random.default_rng(self.seed).permutation(len(pictures))[:_REFINE_IMAGES]:
                 (draft / f"{index}{pictures[index].path.suffix}").symlink_to(pictures[index].path.resolve())
 
-    def trained_on(self, name: str, model: Callable[[], Any], classes: list[str], **settings: Any) -> Checkpoint:
+    def trained_on(self, name: str, model: Callable[[], Any], classes: list[str], **settings: Any) -> ws.Model:
         model = cache(model)
-        return open_checkpoint(model(), residual=self.expert(name, model, classes, **settings))
+        return ws.open_model(model(), residual=self.expert(name, model, classes, **settings))
 
-    def rows(self, name: str) -> Iterator[tuple[str, Callable[[], Checkpoint]]]:
+    def rows(self, name: str) -> Iterator[tuple[str, Callable[[], ws.Model]]]:
         """Each row's model for one class."""
         own, classes, labelled = self.own, [name], {"data": self.target_data}
         pretrained, teleported = (lambda: self.pretrained), partial(self.moved, ws.teleport, classes)
@@ -132,7 +127,7 @@ class Experiment:
         )
         yield (
             "Source expert + residual",
-            lambda: open_checkpoint(self.domain_expert(of_target=False), residual=self.source_expert(classes)),
+            lambda: ws.open_model(self.domain_expert(of_target=False), residual=self.source_expert(classes)),
         )
         yield "Analogy", partial(self.moved, ws.analogy, classes)
         yield "ParamΔ", partial(self.moved, ws.paramdelta, classes)

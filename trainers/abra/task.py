@@ -17,7 +17,6 @@ from trainers.detectors.base import Detector
 from trainers.detectors.criterion import Target
 from trainers.detectors.features import Stem
 from trainers.loop import Task, like_with_like
-from weightsurgery.model.selection import matches
 
 
 class Example(NamedTuple):
@@ -37,7 +36,7 @@ class DetectionTask(Task[list[Example]]):
 
     def groups(self) -> list[tuple[list[torch.nn.Parameter], float]]:
         trained = {name: p for name, p in self._detector.model.named_parameters() if p.requires_grad}
-        slow = {name for name in trained if matches(self._detector.slow, [name])}
+        slow = {name for name in trained if self._detector.trains_slowly(name)}
         return [
             ([parameter for name, parameter in trained.items() if name not in slow], 1.0),
             ([parameter for name, parameter in trained.items() if name in slow], 0.1),

@@ -12,7 +12,7 @@ from trainers.commands.shared import (
     run,
     stacked,
 )
-from weightsurgery.cli.shared import flag, options, say, say_json
+from weightsurgery.cli import flag, say, say_json, shared_options
 
 
 @click.group()
@@ -22,7 +22,7 @@ def data() -> None:
 
 @data.command()
 @click.argument("data")
-@stacked(SPLIT, options("json"))
+@stacked(SPLIT, shared_options("json"))
 def stats(data: str, split: str | None, as_json: bool) -> None:
     """Check a data set, and count its images and boxes.
 
@@ -54,7 +54,7 @@ def stats(data: str, split: str | None, as_json: bool) -> None:
     click.option("--seed", default=0, type=click.IntRange(0), help="Decides the patches and the grain."),
     SPLIT,
     OUT,
-    options("quiet"),
+    shared_options("quiet"),
 )
 def shift(fog: bool, night: bool, **given: Any) -> None:
     """Write a data set again, in fog or at night.

@@ -16,11 +16,11 @@ from trainers.commands.shared import (
     setting,
     stacked,
 )
-from weightsurgery.cli.shared import flag, options
+from weightsurgery.cli import flag, shared_options
 
 _MODEL = stacked(
     click.option("--model", required=True, metavar="CKPT", help="The detector."),
-    options("residual"),
+    shared_options("residual"),
     CLASSES,
     setting("--expert", int, "Run only this SAMO expert."),
     MARGIN,
@@ -43,7 +43,7 @@ def _scores(result: Any) -> str:
     _MODEL,
     DATA,
     click.option("--predictions", metavar="FILE", help="Write the detections as COCO results."),
-    options("force"),
+    shared_options("force"),
 )
 @stacked(PROMPTED, RUNNING)
 def evaluate(**given: Any) -> None:
@@ -62,7 +62,7 @@ def evaluate(**given: Any) -> None:
 @click.option(
     "-o", "--out", default="detections", show_default=True, metavar="DIR", help="The folder for the pictures."
 )
-@stacked(options("force"), PROMPTED, RUNNING)
+@stacked(shared_options("force"), PROMPTED, RUNNING)
 def detect(**given: Any) -> None:
     """Draw a detector's boxes on images.
 
@@ -87,7 +87,7 @@ def _swept(result: Any) -> str:
 
 
 @click.command()
-@stacked(options("src tgt residual tuned"), DATA, CLASSES)
+@stacked(shared_options("src tgt residual tuned"), DATA, CLASSES)
 @click.option(
     "--method",
     "methods",
@@ -101,7 +101,7 @@ def _swept(result: Any) -> str:
 )
 @stacked(
     click.option("-o", "--out", metavar="PATH", help="Write the best model here."),
-    options("force"),
+    shared_options("force"),
     PROMPTED,
     RUNNING,
 )

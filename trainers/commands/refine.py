@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from trainers.commands.shared import CLASSES, OUT, SCHEDULE, SIZE, api, describe_training, run, setting, stacked
-from weightsurgery.cli.shared import options
+from weightsurgery.cli import shared_options
 
 
 def _unescaped(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> tuple[str, ...]:
@@ -13,7 +13,7 @@ def _unescaped(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) ->
 
 
 @click.command()
-@options("src tgt residual tuned")
+@shared_options("src tgt residual tuned")
 @click.option("--samples", required=True, metavar="PATH", help="Unlabelled prompts or texts, or a folder of images.")
 @OUT
 @setting(

@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
-from weightsurgery.cli.shared import Command, options, pairs, shows_progress, table, tell
-from weightsurgery.errors import SurgeryError
+from weightsurgery import SurgeryError
+from weightsurgery.cli import Command, pairs, shared_options, shows_progress, table, tell
 
 
 def api(module: str) -> Any:
@@ -48,7 +48,7 @@ DATA = stacked(
     ),
     SPLIT,
 )
-OUT = stacked(click.option("-o", "--out", required=True, metavar="PATH", help="The output."), options("force"))
+OUT = stacked(click.option("-o", "--out", required=True, metavar="PATH", help="The output."), shared_options("force"))
 CLASSES = click.option("--class", "classes", multiple=True, metavar="NAME", help="A class. Repeatable.")
 SIZE = setting("--image-size", int, "The short side that images are resized to.")
 RUNNING = stacked(
@@ -58,7 +58,7 @@ RUNNING = stacked(
         click.Choice(["auto", "fastest", "fp32", "bf16"]),
         "auto: bf16 on CUDA. fastest, refine's default: also on a CPU that has it.",
     ),
-    options("json quiet"),
+    shared_options("json quiet"),
 )
 PROMPTED = stacked(
     click.option(
@@ -71,7 +71,7 @@ PROMPTED = stacked(
     ),
     SIZE,
     setting("--cache", str, "A folder that keeps backbone features for later commands."),
-    options("over"),
+    shared_options("over"),
 )
 SCHEDULE = stacked(
     click.option("--config", metavar="FILE", help="Settings in YAML. Flags override them."),

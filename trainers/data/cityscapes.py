@@ -6,9 +6,8 @@ import numpy as np
 
 from trainers.data.dataset import Box, Dataset, Picture
 from trainers.data.images import measured
-from weightsurgery import documents
-from weightsurgery.formats.folder import read_small
-from weightsurgery.errors import SurgeryError
+from weightsurgery import SurgeryError
+from weightsurgery.toolkit import documents, read_small
 
 CLASSES = ("person", "rider", "car", "truck", "bus", "train", "motorcycle", "bicycle")
 _DENSEST_FOG = "0.02"

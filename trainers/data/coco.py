@@ -7,9 +7,7 @@ import pydantic
 from trainers.config import invalid
 from trainers.data.dataset import Box, Dataset, Picture
 from trainers.data.images import measured
-from weightsurgery import documents
-from weightsurgery.formats.folder import read_small
-from weightsurgery.errors import refuse_all
+from weightsurgery.toolkit import documents, read_small, refuse_all
 
 _LARGEST = 4_000_000_000
 

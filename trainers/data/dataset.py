@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from weightsurgery.documents import Document
-from weightsurgery.errors import SurgeryError, nearest, refuse_all
+from weightsurgery import SurgeryError
+from weightsurgery.toolkit import Document, nearest, refuse_all
 
 OBJECT = "object"
 _OBJECT_CLASSES = 3

@@ -9,8 +9,8 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from trainers.data.dataset import Picture
-from weightsurgery.formats.checkpoint.reader import PathLike
-from weightsurgery.errors import SurgeryError, refuse_all
+from weightsurgery import SurgeryError
+from weightsurgery.toolkit import PathLike, refuse_all
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff")
 

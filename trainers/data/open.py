@@ -7,8 +7,8 @@ from pathlib import Path
 from trainers.data.cityscapes import read_cityscapes
 from trainers.data.coco import read_coco
 from trainers.data.dataset import Dataset, plain, tidy
-from weightsurgery.formats.checkpoint.reader import PathLike
-from weightsurgery.errors import SurgeryError, some
+from weightsurgery import SurgeryError
+from weightsurgery.toolkit import PathLike, some
 
 DataLike = PathLike | Dataset
 _ALSO = {"train": ("train", "trainval"), "val": ("val", "valid", "validation")}

@@ -12,12 +12,8 @@ from trainers.data import restyle
 from trainers.data.dataset import Picture
 from trainers.data.images import decode, relative_names
 from trainers.data.open import DataLike, open_dataset
-from weightsurgery import documents
-from weightsurgery.formats.checkpoint.reader import PathLike
-from weightsurgery.engine.staging import Destination
-from weightsurgery.engine import execute
-from weightsurgery.errors import SurgeryError
-from weightsurgery.options import one_of
+from weightsurgery import SurgeryError
+from weightsurgery.toolkit import Destination, PathLike, documents, one_of, run_in_threads
 
 
 def shift(
@@ -38,7 +34,7 @@ def shift(
     dataset = open_dataset(data, split)
     names = relative_names(dataset.pictures)
     annotations = dataset.path.name if dataset.path.suffix == ".json" else f"{split or 'annotations'}.json"
-    destination = Destination(Path(out), is_folder=True, force=force, holds_model=False).check(
+    destination = Destination(Path(out), is_folder=True, force=force).check(
         [dataset.path, *(picture.path for picture in dataset.pictures)]
     )
 
@@ -50,10 +46,10 @@ def shift(
         image.save(folder / name, quality=92, compress_level=1)
 
     with destination.staged() as draft:
-        steps = [
-            execute.Step(partial(write, picture, name, draft / "images"), 3 * picture.width * picture.height)
+        jobs = [
+            (partial(write, picture, name, draft / "images"), 3 * picture.width * picture.height)
             for picture, name in zip(dataset.pictures, names, strict=True)
         ]
-        execute.gather(steps, progress=progress)
+        run_in_threads(jobs, progress=progress)
         (draft / annotations).write_text(documents.compact(dataset.as_coco(names)))
     return Path(out) / annotations

@@ -10,9 +10,8 @@ from defusedxml import ElementTree
 
 from trainers.data.dataset import Box, Dataset, Picture
 from trainers.data.images import images_under, measured
-from weightsurgery.formats.folder import read_small
-from weightsurgery.formats.yaml_file import read_yaml
-from weightsurgery.errors import SurgeryError, refuse_all
+from weightsurgery import SurgeryError
+from weightsurgery.toolkit import read_small, read_yaml, refuse_all
 
 with warnings.catch_warnings(action="ignore"):  # It asks for OpenCV, which reading boxes does not use.
     from supervision.dataset.formats.pascal_voc import detections_from_xml_obj

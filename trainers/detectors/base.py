@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,10 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+import weightsurgery as ws
 from trainers.data.images import fitted
 from trainers.detectors.criterion import Target
-from weightsurgery import documents
-from weightsurgery.documents import edited
-from weightsurgery.model.model import Checkpoint
+from weightsurgery.toolkit import documents
 
 Features = list[Tensor]
 """One image's maps from the stem, each (channels, height, width)."""
@@ -28,7 +28,7 @@ class Detector(ABC):
     slow = ("*.sampling_offsets.*", "*.reference_points*", "*backbone.*")
     """Globs for the parameters that train at a tenth of the rate."""
 
-    def __init__(self, model: Any, checkpoint: Checkpoint, image_size: int | None) -> None:
+    def __init__(self, model: Any, checkpoint: ws.Model, image_size: int | None) -> None:
         self.model, self.checkpoint = model.eval().requires_grad_(False), checkpoint
         files = checkpoint.files
         nested = documents.parse(files.get("processor_config.json", b"{}"), "processor_config.json").get(
@@ -50,6 +50,14 @@ class Detector(ABC):
         self._mean = torch.tensor(self._processor.get("image_mean", (0.485, 0.456, 0.406)))[:, None, None]
         self._spread = torch.tensor(self._processor.get("image_std", (0.229, 0.224, 0.225)))[:, None, None]
 
+    def adapts(self, name: str) -> bool:
+        """Whether experts train the parameter of this name."""
+        return any(fnmatchcase(name, glob) for glob in self.adapted)
+
+    def trains_slowly(self, name: str) -> bool:
+        """Whether the parameter of this name trains at a tenth of the rate."""
+        return any(fnmatchcase(name, glob) for glob in self.slow)
+
     @property
     def preparation(self) -> tuple[object, ...]:
         """All that `pixels` depends on."""
@@ -70,7 +78,7 @@ class Detector(ABC):
             if "image_processor" in whole:
                 files["processor_config.json"] = documents.readable(whole | {"image_processor": settings})
             else:
-                files[PROCESSOR] = edited(files.get(PROCESSOR, b"{}"), settings)
+                files[PROCESSOR] = documents.edited(files.get(PROCESSOR, b"{}"), settings)
         return files
 
     @abstractmethod

@@ -7,20 +7,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+import weightsurgery as ws
 from trainers.data.dataset import OBJECT, plain
 from trainers.detectors.base import Detector, Features, padded
 from trainers.detectors.criterion import Target, set_losses
-from weightsurgery import documents
-from weightsurgery.model.labels import unused_rows, used_rows, with_labels
-from weightsurgery.model.model import Checkpoint
-from weightsurgery.errors import SurgeryError
+from weightsurgery import SurgeryError
+from weightsurgery.toolkit import documents
+from weightsurgery.toolkit.detr import CLAIMED, unused_rows, used_rows, with_labels
 
 
 class Detr(Detector):
     # Its attention matrices are all square, where teleporting is plain addition, so the feed-forward layers train too.
     adapted = ("model.encoder.layers.*.self_attn.*", "model.encoder.layers.*.mlp.*")
 
-    def __init__(self, model: Any, checkpoint: Checkpoint, image_size: int | None) -> None:
+    def __init__(self, model: Any, checkpoint: ws.Model, image_size: int | None) -> None:
         super().__init__(model, checkpoint, image_size)
         # With this flag on, transformers feeds each decoder layer a normalised input that the weights never saw.
         model.config.auxiliary_loss = False
@@ -54,7 +54,7 @@ class Detr(Detector):
             )
         self._config = with_labels(self._config, dict(zip(free, unknown, strict=False))) if unknown else self._config
         self.ask(phrases)
-        self._learnt = sorted({*self._config.get("learnt_rows", ())} & set(self._rows))
+        self._learnt = sorted({*self._config.get(CLAIMED, ())} & set(self._rows))
         head = self._head()
         start = head[self._learnt].clone()
         # An unused row was trained never to fire. It starts as "object", or as the mean of the real classes.
@@ -92,7 +92,7 @@ class Detr(Detector):
 
     def side_files(self) -> dict[str, bytes]:
         files = super().side_files()
-        if self._config.get("learnt_rows") != self.checkpoint.config.get("learnt_rows"):
+        if self._config.get(CLAIMED) != self.checkpoint.config.get(CLAIMED):
             files["config.json"] = documents.readable(self._config)
         return files
 

@@ -10,8 +10,7 @@ from safetensors.torch import load_file, save_file
 from trainers.data.dataset import Picture
 from trainers.detectors.base import Detector, Features
 from trainers.runtime import Runtime
-from weightsurgery.engine.staging import Destination
-from weightsurgery.engine.machine import machine_memory
+from weightsurgery.toolkit import Destination, machine_memory
 
 
 class FeatureCache:

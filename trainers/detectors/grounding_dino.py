@@ -13,12 +13,12 @@ import transformers
 from torch import Tensor
 from torchvision.ops import sigmoid_focal_loss
 
+import weightsurgery as ws
 from trainers.data.dataset import plain
 from trainers.detectors.base import Detector, Features, padded
 from trainers.detectors.criterion import Target, set_losses
 from trainers.models import preprocessor
-from weightsurgery.model.model import Checkpoint
-from weightsurgery.errors import SurgeryError
+from weightsurgery import SurgeryError
 
 _CLASS_WEIGHT = 2.0
 
@@ -30,7 +30,7 @@ class GroundingDino(Detector):
         for module in ("text_enhancer_layer.self_attn", "fusion_layer.attn", "deformable_layer.self_attn")
     )
 
-    def __init__(self, model: Any, checkpoint: Checkpoint, image_size: int | None) -> None:
+    def __init__(self, model: Any, checkpoint: ws.Model, image_size: int | None) -> None:
         super().__init__(model, checkpoint, image_size)
         self._tokenizer = preprocessor(checkpoint, transformers.AutoTokenizer)
         self._text: Tensor | None = None

@@ -3,17 +3,17 @@
 import torch
 import transformers
 
+import weightsurgery as ws
 from trainers.detectors.base import Detector
 from trainers.detectors.detr import Detr
 from trainers.detectors.grounding_dino import GroundingDino
 from trainers.models import build
-from weightsurgery.model.model import Checkpoint
-from weightsurgery.errors import SurgeryError
+from weightsurgery import SurgeryError
 
 DEFAULT_MODEL = "IDEA-Research/grounding-dino-tiny"
 
 
-def open_detector(checkpoint: Checkpoint, device: torch.device, image_size: int | None = None) -> Detector:
+def open_detector(checkpoint: ws.Model, device: torch.device, image_size: int | None = None) -> Detector:
     kind = checkpoint.config.get("model_type")
     if kind == "detr":
         return Detr(

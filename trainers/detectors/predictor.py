@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+import weightsurgery as ws
 from trainers.data.dataset import Picture
 from trainers.data.images import decode
 from trainers.detectors.criterion import corners
@@ -11,14 +12,13 @@ from trainers.detectors.features import FeatureCache, Stem
 from trainers.detectors.open import open_detector
 from trainers.evaluation.metrics import Found
 from trainers.evaluation.predictor import Inference, Predictor
-from weightsurgery.model.model import Checkpoint
-from weightsurgery.errors import SurgeryError
+from weightsurgery import SurgeryError
 
 _MOST_DETECTIONS = 300
 
 
 class PromptedPredictor(Predictor):
-    def __init__(self, checkpoint: Checkpoint, settings: Inference, cache: FeatureCache | None) -> None:
+    def __init__(self, checkpoint: ws.Model, settings: Inference, cache: FeatureCache | None) -> None:
         super().__init__(settings)
         if settings.expert is not None or settings.gate_margin is not None:
             raise SurgeryError(

@@ -8,39 +8,44 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+import weightsurgery as ws
 from trainers.data.dataset import phrases_for
 from trainers.data.images import decode, relative_names, unlabelled
 from trainers.evaluation.evaluate import as_trained, open_predictor
 from trainers.evaluation.metrics import Found
 from trainers.evaluation.predictor import Inference
-from trainers.models import open_checkpoint
-from weightsurgery import documents
-from weightsurgery.documents import Document
-from weightsurgery.formats.checkpoint.reader import CheckpointLike, PathLike
-from weightsurgery.engine.staging import Destination
-from weightsurgery.errors import SurgeryError, nearest, refuse_all
-from weightsurgery.formats.registry import ResidualLike, load_residual
+from weightsurgery import SurgeryError
+from weightsurgery.toolkit import (
+    Destination,
+    Document,
+    ModelLike,
+    PathLike,
+    ResidualLike,
+    documents,
+    nearest,
+    refuse_all,
+)
 
 
 def detect(
-    model: CheckpointLike,
+    model: ModelLike,
     images: Sequence[PathLike],
     *,
     out: PathLike = "detections",
     classes: Sequence[str] = (),
     residual: ResidualLike | None = None,
-    over: CheckpointLike | None = None,
+    over: ModelLike | None = None,
     threshold: float = 0.3,
     masks: bool = False,
     force: bool = False,
     **flags: Any,
 ) -> dict[str, list[Document]]:
     """Write each image with its boxes into `out`, beside `detections.json`, which is also returned."""
-    expert = None if residual is None else load_residual(residual)
+    expert = None if residual is None else ws.load_residual(residual)
     classes, settings = as_trained(expert, classes, Inference.resolve(**flags))
     pictures = unlabelled(images)
-    checkpoint = open_checkpoint(model, over=over, residual=expert)
-    destination = Destination(Path(out), is_folder=True, force=force, holds_model=False).check(
+    checkpoint = ws.open_model(model, over=over, residual=expert)
+    destination = Destination(Path(out), is_folder=True, force=force).check(
         [*checkpoint.paths, *(picture.path for picture in pictures)]
     )
     predictor = open_predictor(checkpoint, settings)

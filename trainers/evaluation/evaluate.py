@@ -6,30 +6,26 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import weightsurgery as ws
 from trainers.data.dataset import OBJECT, Dataset, phrases_for, plain
 from trainers.data.open import DataLike, open_dataset
 from trainers.detectors.features import FeatureCache
 from trainers.detectors.predictor import PromptedPredictor
 from trainers.evaluation.metrics import Evaluation, Found, coco_results, score
 from trainers.evaluation.predictor import Inference, Predictor
-from trainers.models import open_checkpoint
 from trainers.samo.predictor import SamoPredictor
-from weightsurgery.model.families import samo
-from weightsurgery.formats.checkpoint.reader import CheckpointLike, PathLike
-from weightsurgery.model.model import Checkpoint
-from weightsurgery.engine.staging import Destination
-from weightsurgery.errors import SurgeryError
-from weightsurgery.formats.registry import ResidualLike, load_residual
-from weightsurgery.delta.finetune import Residual
+from weightsurgery import SurgeryError
+from weightsurgery.toolkit import Destination, ModelLike, PathLike, ResidualLike
+from weightsurgery.toolkit.samo import is_samo
 
 
 def evaluate(
-    model: CheckpointLike,
+    model: ModelLike,
     *,
     data: DataLike,
     classes: Sequence[str] = (),
     residual: ResidualLike | None = None,
-    over: CheckpointLike | None = None,
+    over: ModelLike | None = None,
     split: str | None = None,
     predictions: PathLike | None = None,
     force: bool = False,
@@ -39,10 +35,10 @@ def evaluate(
 
     `flags` are `Inference`.
     """
-    expert = None if residual is None else load_residual(residual)
+    expert = None if residual is None else ws.load_residual(residual)
     classes, settings = as_trained(expert, classes, Inference.resolve(**flags))
     dataset = scored_part(open_dataset(data, split, purpose="val"), classes)
-    checkpoint = open_checkpoint(model, over=over, residual=expert)
+    checkpoint = ws.open_model(model, over=over, residual=expert)
     destination = Destination(Path(predictions), force=force) if predictions else None
     if destination:
         destination.check([dataset.path, *checkpoint.paths, *(expert.origin.paths if expert else ())])
@@ -53,16 +49,14 @@ def evaluate(
     return evaluation
 
 
-def open_predictor(checkpoint: Checkpoint, settings: Inference, cache: FeatureCache | None = None) -> Predictor:
+def open_predictor(checkpoint: ws.Model, settings: Inference, cache: FeatureCache | None = None) -> Predictor:
     return (
-        SamoPredictor(checkpoint, settings)
-        if samo.KEY in checkpoint.metadata
-        else PromptedPredictor(checkpoint, settings, cache)
+        SamoPredictor(checkpoint, settings) if is_samo(checkpoint) else PromptedPredictor(checkpoint, settings, cache)
     )
 
 
 def as_trained(
-    residual: Residual | None, classes: Sequence[str], settings: Inference
+    residual: ws.Residual | None, classes: Sequence[str], settings: Inference
 ) -> tuple[Sequence[str], Inference]:
     """The classes and prompts that a class expert records, where the user gives none."""
     trained = residual.record.get("options", {}) if residual else {}

@@ -8,7 +8,7 @@ import numpy as np
 from faster_coco_eval import COCO, COCOeval_faster
 
 from trainers.data.dataset import Dataset
-from weightsurgery.documents import Document
+from weightsurgery.toolkit import Document
 
 
 class Found(NamedTuple):

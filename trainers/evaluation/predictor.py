@@ -12,8 +12,8 @@ from trainers.config import Running
 from trainers.data.dataset import Picture
 from trainers.evaluation.metrics import Found
 from trainers.runtime import Runtime
-from weightsurgery.engine.progress import progress_bar
-from weightsurgery.errors import SurgeryError
+from weightsurgery import SurgeryError
+from weightsurgery.toolkit import progress_bar
 
 
 class Inference(Running, frozen=True):

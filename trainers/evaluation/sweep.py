@@ -11,14 +11,17 @@ from trainers.data.open import DataLike, open_dataset
 from trainers.detectors.features import FeatureCache
 from trainers.evaluation.evaluate import as_trained, measure, open_predictor, scored_part
 from trainers.evaluation.predictor import Inference
-from trainers.models import in_memory, open_checkpoint, result_of
-from weightsurgery.documents import Document
-from weightsurgery.formats.checkpoint.reader import CheckpointLike, PathLike
-from weightsurgery.model.model import Checkpoint
-from weightsurgery.ops.move import the_finetune
-from weightsurgery.options import finite_scale, one_of
-from weightsurgery.formats.destination import destination
-from weightsurgery.formats.registry import ResidualLike
+from weightsurgery.toolkit import (
+    Document,
+    ModelLike,
+    PathLike,
+    ResidualLike,
+    finite_scale,
+    model_destination,
+    moved_model,
+    one_of,
+    the_finetune,
+)
 
 STAY = "source"
 METHODS: dict[str, Callable[..., ws.Summary]] = {
@@ -43,15 +46,15 @@ class Sweep:
 def sweep(
     residual: ResidualLike | None = None,
     *,
-    source: CheckpointLike,
-    target: CheckpointLike,
+    source: ModelLike,
+    target: ModelLike,
     data: DataLike,
-    tuned: CheckpointLike | None = None,
+    tuned: ModelLike | None = None,
     classes: Sequence[str] = (),
     methods: Sequence[str] = (),
     scales: Sequence[float] = (),
     metric: str = "AP50",
-    over: CheckpointLike | None = None,
+    over: ModelLike | None = None,
     split: str | None = None,
     out: PathLike | None = None,
     force: bool = False,
@@ -67,30 +70,22 @@ def sweep(
     finetune = the_finetune(residual, tuned)
     classes, settings = as_trained(finetune, classes, Inference.resolve(**flags))
     dataset = scored_part(open_dataset(data, split, purpose="val"), classes)
-    old, new = (open_checkpoint(model, over=over) for model in (source, target))
+    old, new = (ws.open_model(model, over=over) for model in (source, target))
     if out is not None:
-        destination(out, "", new, (*old.paths, *new.paths), is_folder=new.form == "folder", force=force)
+        model_destination(out, (*old.paths, *new.paths), is_folder=new.form == "folder", force=force)
     cache = FeatureCache(settings.cache)
     candidates: list[Document] = []
 
-    def move(method: str, scale: float, prepare: Callable[[Checkpoint], Checkpoint], **options: Any) -> ws.Summary:
-        return METHODS[method](
-            finetune,
-            source=old,
-            target=prepare(old if method == STAY else new),
-            scale=scale,
-            device=settings.device,
-            **options,
-        )
+    def arguments(method: str, scale: float) -> dict[str, Any]:
+        return {"source": old, "target": old if method == STAY else new, "scale": scale, "device": settings.device}
 
     for method in dict.fromkeys([STAY, *(methods or METHODS)]):
         for scale in dict.fromkeys([1.0, *scales] if method == STAY else scales):
-            model = result_of(move(method, scale, in_memory, dtype="float32"), new)
+            model = moved_model(METHODS[method], finetune, **arguments(method, scale), dtype="float32")
             scores, _ = measure(open_predictor(model, settings, cache), dataset, settings.prompts)
             candidates.append({"method": method, "scale": scale, "AP": scores.mean("AP"), "AP50": scores.mean("AP50")})
     candidates.sort(key=lambda candidate: -candidate[metric])  # On a tie, the simpler method and the scale nearer 1.
-    best = candidates[0]
-    written = (
-        None if out is None else move(best["method"], best["scale"], lambda model: model, out=out, force=force).out
-    )
-    return Sweep(candidates, written)
+    if out is None:
+        return Sweep(candidates, None)
+    method, scale = candidates[0]["method"], candidates[0]["scale"]
+    return Sweep(candidates, METHODS[method](finetune, **arguments(method, scale), out=out, force=force).out)

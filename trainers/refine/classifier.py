@@ -11,17 +11,15 @@ import transformers
 from torch import Tensor
 from torch.nn import functional
 
+import weightsurgery as ws
 from trainers.data.images import decode, unlabelled
 from trainers.models import build, configuration, positions, preprocessor
 from trainers.refine.lesson import Lesson
 from trainers.refine.samples import read_samples
 from trainers.refine.settings import RefineSettings
 from trainers.runtime import Runtime
-from weightsurgery.model import configs
-from weightsurgery import documents
-from weightsurgery.model.model import Checkpoint
-from weightsurgery.engine.progress import progress_bar
-from weightsurgery.errors import SurgeryError
+from weightsurgery import SurgeryError
+from weightsurgery.toolkit import Files, documents, progress_bar, with_labels_of
 
 
 class ClassifierLesson(Lesson):
@@ -37,11 +35,11 @@ class ClassifierLesson(Lesson):
         texts = transformers.AutoTokenizer, transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
         self._readers, self._models = images if of_images else texts
 
-    def admit(self, student: Checkpoint) -> None:
+    def admit(self, student: ws.Model) -> None:
         configuration(student, self._models)
         preprocessor(student, self._readers)
 
-    def _load(self, checkpoint: Checkpoint, *, new_head: bool) -> Any:
+    def _load(self, checkpoint: ws.Model, *, new_head: bool) -> Any:
         self._reader, self._borrows_pad = preprocessor(checkpoint, self._readers), False
         model = build(checkpoint, self._models, new_head=new_head)
         if not self._of_images:
@@ -70,7 +68,7 @@ class ClassifierLesson(Lesson):
         with nullcontext() if self._of_images else self.runtime.attention(inputs["input_ids"].shape[1]):
             return model(**inputs.to(model.device)).logits.float()  # type: ignore[no-any-return]
 
-    def ask_teacher(self, teacher: Checkpoint) -> None:
+    def ask_teacher(self, teacher: ws.Model) -> None:
         model = self._load(teacher, new_head=False)
         self._task, self._answers = model.config.to_dict(), torch.empty(len(self.samples), model.config.num_labels)
         self._exclusive = model.config.num_labels > 1 and model.config.problem_type in (
@@ -82,19 +80,22 @@ class ClassifierLesson(Lesson):
                 self._answers[batch] = self._logits(model, batch).cpu()
                 advance(len(batch))
 
-    def side_files(self, student: Checkpoint) -> Mapping[str, bytes]:
-        config = configs.take(student.config, self._task, configs.TASK) | {"architectures": [type(self.model).__name__]}
+    def side_files(self) -> Files:
+        config = documents.parse(self._files["config.json"], "config.json") | {
+            "architectures": [type(self.model).__name__]
+        }
         config |= {} if self._of_images else {"pad_token_id": self.model.config.pad_token_id}
-        files = {**student.files, "config.json": documents.readable(config)}
+        files = {**self._files, "config.json": documents.readable(config)}
         if self._borrows_pad:  # Without it the output could not read a batch.
             name = "tokenizer_config.json"
             settings = documents.parse(files.get(name, b"{}"), name)
             files[name] = documents.readable(settings | {"pad_token": self._reader.pad_token})
         return files
 
-    def enrol(self, student: Checkpoint) -> None:
-        config = documents.readable(configs.take(student.config, self._task, configs.TASK))
-        self.model = self._load(replace(student, files={**student.files, "config.json": config}), new_head=True)
+    def enrol(self, student: ws.Model) -> None:
+        config = documents.readable(with_labels_of(student.config, self._task))
+        self._files = {**student.files, "config.json": config}
+        self.model = self._load(replace(student, files=self._files), new_head=True)
 
     def head_parameters(self) -> list[torch.nn.Parameter]:
         inside = set(self.model.base_model.parameters())

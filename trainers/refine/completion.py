@@ -9,7 +9,7 @@ import transformers
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from weightsurgery.errors import SurgeryError
+from weightsurgery import SurgeryError
 
 _KEPT = 32
 

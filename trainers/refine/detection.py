@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+import weightsurgery as ws
 from trainers.abra.settings import ClassSettings
 from trainers.abra.task import DetectionTask
 from trainers.data.dataset import Box, Dataset, phrases_for, plain
@@ -19,21 +20,19 @@ from trainers.evaluation.metrics import score
 from trainers.evaluation.predictor import Inference, Predictor
 from trainers.loop import Task
 from trainers.refine.lesson import Lesson
-from trainers.refine.lora import linear_layers
+from trainers.refine.lora import adaptable_layers
 from trainers.refine.settings import RefineSettings
 from trainers.runtime import Runtime
 from trainers.samo.predictor import SamoPredictor
 from trainers.samo.source import SourceTask
-from weightsurgery.model.model import Checkpoint
-from weightsurgery.model.selection import matches
-from weightsurgery.errors import SurgeryError
-from weightsurgery.delta.finetune import Residual
+from weightsurgery import SurgeryError
+from weightsurgery.toolkit import Files
 
 
 class DetectionLesson(Lesson):
     agreement_means = "AP50 against the teacher's boxes"
 
-    def __init__(self, samples: Path, settings: RefineSettings, runtime: Runtime, finetune: Residual) -> None:
+    def __init__(self, samples: Path, settings: RefineSettings, runtime: Runtime, finetune: ws.Residual) -> None:
         super().__init__(samples, settings, runtime)
         self.samples, self._folder = unlabelled([samples]), samples
         running = Inference(
@@ -41,7 +40,7 @@ class DetectionLesson(Lesson):
         )
         self._classes, self._inference = as_trained(finetune, settings.classes, running)
 
-    def ask_teacher(self, teacher: Checkpoint) -> None:
+    def ask_teacher(self, teacher: ws.Model) -> None:
         predictor = open_predictor(teacher, self._inference)
         self._classes = self._classes or predictor.known()
         self._phrases = phrases_for(self._classes, self._inference.prompts)
@@ -65,7 +64,7 @@ class DetectionLesson(Lesson):
                 "--threshold."
             )
 
-    def enrol(self, student: Checkpoint) -> None:
+    def enrol(self, student: ws.Model) -> None:
         self._predictor: Predictor = open_predictor(student, self._inference, FeatureCache())
         self._task: Task[Any]
         if isinstance(self._predictor, PromptedPredictor):
@@ -82,11 +81,11 @@ class DetectionLesson(Lesson):
             names = {name: own[plain(phrase)] for name, phrase in zip(self._classes, self._phrases, strict=True)}
             self._task = SourceTask(self.model, self._data.relabelled(names), self.runtime.device)
 
-    def layers(self) -> dict[str, torch.nn.Module]:
-        layers = linear_layers(self.model)
+    def layers(self) -> list[str]:
+        names = list(adaptable_layers(self.model))
         if isinstance(self._predictor, PromptedPredictor):
-            return {name: layer for name, layer in layers.items() if matches(self._predictor.detector.adapted, [name])}
-        return layers
+            return [name for name in names if self._predictor.detector.adapts(f"{name}.weight")]
+        return names
 
     def head_parameters(self) -> list[torch.nn.Parameter]:
         return self._predictor.detector.head_parameters() if isinstance(self._predictor, PromptedPredictor) else []
@@ -94,10 +93,8 @@ class DetectionLesson(Lesson):
     def head(self) -> dict[str, torch.Tensor]:
         return self._predictor.detector.fold_head() if isinstance(self._predictor, PromptedPredictor) else {}
 
-    def side_files(self, student: Checkpoint) -> Mapping[str, bytes]:
-        return (
-            self._predictor.detector.side_files() if isinstance(self._predictor, PromptedPredictor) else student.files
-        )
+    def side_files(self) -> Files | None:
+        return self._predictor.detector.side_files() if isinstance(self._predictor, PromptedPredictor) else None
 
     def recorded(self) -> dict[str, Any]:
         """`ws eval` takes its default classes and prompts from here."""

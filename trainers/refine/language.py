@@ -9,16 +9,15 @@ import transformers
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+import weightsurgery as ws
 from trainers.models import build, configuration, positions, preprocessor
 from trainers.refine.completion import Answer, complete, padded
 from trainers.refine.lesson import Lesson
 from trainers.refine.samples import Sample, read_samples
 from trainers.refine.settings import RefineSettings
 from trainers.runtime import Runtime
-from weightsurgery import documents
-from weightsurgery.model.model import Checkpoint
-from weightsurgery.engine.progress import progress_bar
-from weightsurgery.errors import SurgeryError
+from weightsurgery import SurgeryError
+from weightsurgery.toolkit import documents, progress_bar
 
 _TOKENS_AT_ONCE = 8192
 
@@ -30,10 +29,10 @@ class LanguageLesson(Lesson):
         super().__init__(samples, settings, runtime)
         self.samples = read_samples(samples)
 
-    def admit(self, student: Checkpoint) -> None:
+    def admit(self, student: ws.Model) -> None:
         self._read(student)
 
-    def _read(self, checkpoint: Checkpoint) -> Any:
+    def _read(self, checkpoint: ws.Model) -> Any:
         """The model's tokenizer. The prompts are now in its tokens."""
         room = positions(configuration(checkpoint, transformers.MODEL_FOR_CAUSAL_LM_MAPPING))
         tokenizer = preprocessor(checkpoint, transformers.AutoTokenizer)
@@ -45,14 +44,14 @@ class LanguageLesson(Lesson):
             )
         return tokenizer
 
-    def _load(self, checkpoint: Checkpoint) -> tuple[Any, Any]:
+    def _load(self, checkpoint: ws.Model) -> tuple[Any, Any]:
         tokenizer = self._read(checkpoint)
         return self.runtime.frozen(build(checkpoint, transformers.MODEL_FOR_CAUSAL_LM_MAPPING)), tokenizer
 
     def length(self, index: int) -> int:
         return len(self._prompts[index])
 
-    def ask_teacher(self, teacher: Checkpoint) -> None:
+    def ask_teacher(self, teacher: ws.Model) -> None:
         model, self._teachers = self._load(teacher)
         self._ends = _end_tokens(teacher, self._teachers)
         self._answers: dict[int, Answer] = {}
@@ -73,7 +72,7 @@ class LanguageLesson(Lesson):
         text = self._teachers.decode(tokens[-64:]) if self.settings.stop else ""
         return tokens[-1] in self._ends or any(stop in text for stop in self.settings.stop)
 
-    def enrol(self, student: Checkpoint) -> None:
+    def enrol(self, student: ws.Model) -> None:
         teachers_prompts = self._prompts
         self.model, tokenizer = self._load(student)
         same, rows = (
@@ -151,7 +150,7 @@ def _continuation(tokenizer: Any, prompt: list[int], text: str) -> list[int]:
     )
 
 
-def _end_tokens(checkpoint: Checkpoint, tokenizer: Any) -> list[int]:
+def _end_tokens(checkpoint: ws.Model, tokenizer: Any) -> list[int]:
     """Those at which the model's own `generate` stops."""
     generation = documents.parse(checkpoint.files.get("generation_config.json", b"{}"), "generation_config.json")
     stated = generation.get("eos_token_id", checkpoint.config.get("eos_token_id"))

@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-from trainers.refine.lora import linear_layers
+import weightsurgery as ws
+from trainers.refine.lora import adaptable_layers
 from trainers.refine.settings import RefineSettings
 from trainers.runtime import Runtime
-from weightsurgery.model.model import Checkpoint
+from weightsurgery.toolkit import Files
 
 
 class Lesson(ABC):
@@ -25,14 +26,14 @@ class Lesson(ABC):
         self.settings, self.runtime = settings, runtime
         self.notes: list[str] = []
 
-    def admit(self, student: Checkpoint) -> None:  # noqa: B027
+    def admit(self, student: ws.Model) -> None:  # noqa: B027
         """Refuse a student that cannot read the samples, by its side files alone: the teacher's pass takes long."""
 
     @abstractmethod
-    def ask_teacher(self, teacher: Checkpoint) -> None: ...
+    def ask_teacher(self, teacher: ws.Model) -> None: ...
 
     @abstractmethod
-    def enrol(self, student: Checkpoint) -> None: ...
+    def enrol(self, student: ws.Model) -> None: ...
 
     @abstractmethod
     def losses(self, indices: Sequence[int]) -> Mapping[str, torch.Tensor]: ...
@@ -45,12 +46,10 @@ class Lesson(ABC):
         """Samples of like length are batched together."""
         return 0
 
-    def layers(self) -> dict[str, torch.nn.Module]:
-        """Those that get low-rank factors."""
-        inner = linear_layers(self.model.base_model)
-        return {
-            f"{self.model.base_model_prefix}.{name}": layer for name, layer in inner.items() if "pooler." not in name
-        }
+    def layers(self) -> list[str]:
+        """The names of the student's layers that get a LoRA."""
+        inside = set(adaptable_layers(self.model.base_model).values())
+        return [name for name, layer in self.model.named_modules() if layer in inside and "pooler." not in f"{name}."]
 
     def head_parameters(self) -> list[torch.nn.Parameter]:
         """What trains in full."""
@@ -61,8 +60,9 @@ class Lesson(ABC):
         trained = set(self.head_parameters())
         return {name: parameter for name, parameter in self.model.named_parameters() if parameter in trained}
 
-    def side_files(self, student: Checkpoint) -> Mapping[str, bytes]:
-        return student.files
+    def side_files(self) -> Files | None:
+        """The output's side files, if they are not those that the student was loaded with."""
+        return None
 
     def recorded(self) -> dict[str, Any]:
         """What the output's record says besides the settings."""

@@ -1,61 +1,86 @@
-"""The student's trainable residual: low-rank factors beside its linear layers."""
+"""The student's trainable residual: PEFT's LoRA on its linear layers."""
 
-from collections.abc import Iterable
+import contextlib
+import re
+import tempfile
+import warnings
+from collections.abc import Collection, Iterator
+from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-from torch.nn.functional import linear
+import peft
+from safetensors.torch import save_file
+from torch import nn
+from transformers.pytorch_utils import Conv1D
 
-from weightsurgery.tensors.arrays import wrap
-from weightsurgery.delta.update import LowRank
+import weightsurgery as ws
+
+_SCALE = 2
+# A network with no more linear layers than this is a convolutional one, and they are only its heads.
+_MOST_HEAD_LAYERS = 4
+_PEFT_PREFIX = "base_model.model."
 
 
-def linear_layers(model: nn.Module) -> dict[str, nn.Module]:
-    """Those that a hook can adapt, by their weights' names. Without any, the ungrouped convolutions."""
-    unhookable = {module.out_proj for module in model.modules() if isinstance(module, nn.MultiheadAttention)}
-    named = {f"{name}.weight": module for name, module in model.named_modules() if module not in unhookable}
-    found = {name: m for name, m in named.items() if isinstance(m, nn.Linear) or type(m).__name__ == "Conv1D"}
-    convolutions = {name: m for name, m in named.items() if isinstance(m, nn.Conv2d) and m.groups == 1}
-    return found if len(found) > 4 else found | convolutions
+def adaptable_layers(model: nn.Module) -> dict[str, nn.Module]:
+    """The linear layers by name, and in a convolutional network the ungrouped convolutions too."""
+    # nn.MultiheadAttention reads its output projection's weight, and never calls that layer.
+    uncalled = {module.out_proj for module in model.modules() if isinstance(module, nn.MultiheadAttention)}
+    modules = {name: module for name, module in model.named_modules() if module not in uncalled}
+    linear = {name: module for name, module in modules.items() if isinstance(module, (nn.Linear, Conv1D))}
+    if len(linear) > _MOST_HEAD_LAYERS:
+        return linear
+    convolutions = {name: each for name, each in modules.items() if isinstance(each, nn.Conv2d) and each.groups == 1}
+    return linear | convolutions
 
 
 class Lora:
-    """Each layer's output gains 2·B·A·x, with B starting at zero."""
+    """Adapts the named layers of a model in place: each one's output gains 2·B·A·x, with B starting at zero."""
 
-    def __init__(self, layers: dict[str, Any], rank: int) -> None:
-        self._layers = layers
-        self._factors: dict[str, tuple[nn.Parameter, nn.Parameter]] = {}
-        for name, layer in layers.items():
-            outputs, *inputs = layer.weight.shape[::-1] if _is_transposed(layer) else layer.weight.shape
-            down = torch.empty(min(rank, outputs), *inputs, device=layer.weight.device)
-            nn.init.kaiming_uniform_(down, a=5**0.5)
-            self._factors[name] = nn.Parameter(down), nn.Parameter(down.new_zeros(outputs, len(down)))
-            layer.register_forward_hook(
-                lambda layer, given, output, name=name: self._added(name, layer, given[0], output)
-            )
+    def __init__(self, model: nn.Module, names: Collection[str], rank: int) -> None:
+        self._config = _config({name: model.get_submodule(name) for name in names}, rank)
+        # This gives the names that a PeftModel has, and no model config, by which PEFT would reinterpret the targets.
+        self._holder = nn.ModuleDict({"base_model": nn.ModuleDict({"model": model})})
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT sets it right for each layer by itself.
+            peft.inject_adapter_in_model(self._config, self._holder)
+        self._layers: dict[str, Any] = {name: model.get_submodule(name) for name in names}
+        for layer in self._layers.values():
+            # Beside a frozen bfloat16 weight the factors still train in float32, and autocast does the casting.
+            layer.lora_A.float()
+            layer.lora_B.float()
+            layer.cast_input_dtype_enabled = False
 
-    def _added(self, name: str, layer: Any, inputs: Tensor, output: Tensor) -> Tensor:
-        down, up = self._factors[name]
-        if isinstance(layer, nn.Conv2d):
-            return output.add(
-                nn.functional.conv2d(layer._conv_forward(inputs, down, None), up[..., None, None]), alpha=2
-            )
-        return output.add(linear(linear(inputs, down), up), alpha=2)
+    def parameters(self) -> list[nn.Parameter]:
+        factors = [factor for layer in self._layers.values() for factor in (layer.lora_A, layer.lora_B)]
+        return [parameter for factor in factors for parameter in factor.parameters()]
 
-    def parameters(self) -> Iterable[nn.Parameter]:
-        return (factor for pair in self._factors.values() for factor in pair)
+    def changed_layers(self) -> list[str]:
+        """The names of the layers whose B has left zero."""
+        return [name for name, layer in self._layers.items() if layer.lora_B["default"].weight.any()]
 
-    def updates(self) -> dict[str, LowRank]:
-        """By the weights' names in memory. Layers that did not move are left out."""
-        found = {}
-        for name, (down, up) in self._factors.items():
-            layer, left, right = self._layers[name], 2 * up, down.flatten(1)
-            left, right = (right.T, left.T) if _is_transposed(layer) else (left, right)
-            if up.any():
-                found[name] = LowRank(name, tuple(layer.weight.shape), wrap(left, name), wrap(right, name))
-        return found
+    @contextlib.contextmanager
+    def as_residual(self) -> Iterator[ws.Residual | None]:
+        """The adapter of the layers that changed, if any did. It is read from temporary files, within the block."""
+        changed = {_PEFT_PREFIX + name for name in self.changed_layers()}
+        if not changed:
+            yield None
+            return
+        state = peft.get_peft_model_state_dict(self._holder, save_embedding_layers=False)
+        kept = {key: tensor.contiguous() for key, tensor in state.items() if key.partition(".lora_")[0] in changed}
+        with tempfile.TemporaryDirectory() as folder:
+            save_file(kept, Path(folder, "adapter_model.safetensors"))
+            self._config.save_pretrained(folder)
+            yield ws.load_residual(folder)
 
 
-def _is_transposed(layer: nn.Module) -> bool:
-    return type(layer).__name__ == "Conv1D"
+def _config(layers: dict[str, Any], rank: int) -> Any:
+    """A layer with fewer outputs than `rank` gets only that many."""
+    outputs = {name: layer.nf if isinstance(layer, Conv1D) else len(layer.weight) for name, layer in layers.items()}
+    lower_ranks = {re.escape(name): count for name, count in outputs.items() if count < rank}
+    return peft.LoraConfig(
+        r=rank,
+        lora_alpha=_SCALE * rank,
+        target_modules="|".join(re.escape(_PEFT_PREFIX + name) for name in layers),
+        rank_pattern=lower_ranks,
+        alpha_pattern={pattern: _SCALE * own for pattern, own in lower_ranks.items()},
+    )

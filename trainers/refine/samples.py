@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
-from weightsurgery.formats.folder import read_small
-from weightsurgery.errors import SurgeryError, refuse_all
+from weightsurgery import SurgeryError
+from weightsurgery.toolkit import read_small, refuse_all
 
 Sample = str | list[dict[str, str]]
 """A text, or a chat's messages."""

@@ -12,23 +12,20 @@ import torch
 from pydantic import Field
 from torchvision.models.detection.image_list import ImageList
 
+import weightsurgery as ws
 from trainers.config import Schedule
 from trainers.data.dataset import Dataset, Picture
 from trainers.data.images import decode, unlabelled
 from trainers.loop import FREE_SETTINGS, Run, Task
+from trainers.result import Training
 from trainers.runtime import Runtime
 from trainers.samo.augment import strong
 from trainers.samo.files import as_input, load_network, mirrored, save_network
 from trainers.samo.gate import dice_loss, gate_targets
 from trainers.samo.network import Boxes, Network, grid_of
-from trainers.saving import Training
-from weightsurgery.formats.checkpoint.reader import CheckpointLike, PathLike
-from weightsurgery.model.model import Checkpoint, record
-from weightsurgery.model.families.samo import Interval, Units, architecture_of
-from weightsurgery.engine.staging import Destination
-from weightsurgery.errors import SurgeryError
-from weightsurgery.ops.experts import expanded
-from weightsurgery.formats.registry import open_model
+from weightsurgery import SurgeryError
+from weightsurgery.toolkit import Destination, ModelLike, PathLike, record
+from weightsurgery.toolkit.samo import Interval, Units, architecture_of, expanded
 
 
 class SamoSettings(Schedule, frozen=True):
@@ -165,13 +162,13 @@ def _frozen(*modules: torch.nn.Module) -> Iterator[None]:
             module.requires_grad_(True)
 
 
-def samo_task(base: Checkpoint, pictures: Sequence[Picture], settings: SamoSettings, device: torch.device) -> SamoTask:
+def samo_task(base: ws.Model, pictures: Sequence[Picture], settings: SamoSettings, device: torch.device) -> SamoTask:
     student = load_network(expanded(base, settings.units(), settings.seed), device)
     return SamoTask(load_network(base, device), student, pictures, settings)
 
 
 def train_samo(
-    model: CheckpointLike,
+    model: ModelLike,
     *,
     images: PathLike | Sequence[PathLike],
     out: PathLike,
@@ -180,7 +177,7 @@ def train_samo(
     **flags: Any,
 ) -> Training:
     """Adapt a base detector without labels or source data, and save the teacher. `flags` are `SamoSettings`."""
-    settings, base = SamoSettings.resolve(config, **flags), open_model(model, "model")
+    settings, base = SamoSettings.resolve(config, **flags), ws.open_model(model)
     classes, destination = architecture_of(base).classes, Destination(Path(out), force=force).check(base.paths)
     places = images if isinstance(images, Sequence) and not isinstance(images, str) else [images]
     pictures, runtime = unlabelled(places), Runtime(settings)

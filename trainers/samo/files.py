@@ -1,22 +1,19 @@
 """Networks to and from their checkpoints, and images to their input."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 
+import weightsurgery as ws
 from trainers.data.images import fitted
-from trainers.models import state_dict
 from trainers.samo.network import LONGEST, Network, classifier
-from weightsurgery.documents import Document
-from weightsurgery.model.model import Checkpoint
-from weightsurgery.model.families.samo import architecture_of, write_detector
-from weightsurgery.engine.staging import Destination
-from weightsurgery.tensors.arrays import wrap_all
-from weightsurgery.errors import SurgeryError
+from weightsurgery import SurgeryError
+from weightsurgery.nn import state_dict
+from weightsurgery.toolkit import Destination, Document
+from weightsurgery.toolkit.samo import architecture_of, save_detector
 
 IMAGENET = {"resnet18": "timm/resnet18.a1_in1k", "resnet50": "timm/resnet50.a1_in1k", "vgg16": "timm/vgg16.tv_in1k"}
 # timm holds VGG's first two fully connected layers as convolutions.
@@ -32,7 +29,7 @@ def _fill(module: torch.nn.Module, state: Mapping[str, torch.Tensor], label: str
         raise SurgeryError(f"{label} does not fit the network: {' '.join(str(error).split())[:400]}") from None
 
 
-def imagenet_network(backbone: str, weights: Checkpoint) -> Any:
+def imagenet_network(backbone: str, weights: ws.Model) -> Any:
     state = {}
     for name, tensor in state_dict(weights).items():
         module, _, leaf = name.rpartition(".")
@@ -45,7 +42,7 @@ def imagenet_network(backbone: str, weights: Checkpoint) -> Any:
     return network
 
 
-def load_network(checkpoint: Checkpoint, device: torch.device) -> Network:
+def load_network(checkpoint: ws.Model, device: torch.device) -> Network:
     with torch.device("meta"):
         network = Network(architecture_of(checkpoint))
     _fill(network, state_dict(checkpoint), checkpoint.label)
@@ -59,9 +56,7 @@ def placed(network: Network, device: torch.device) -> Network:
 
 
 def save_network(network: Network, made: Document, destination: Destination) -> None:
-    tensors = wrap_all(network.state_dict(), "the trained detector")[0]
-    with replace(destination, precious=True).staged() as draft:
-        write_detector(draft, tensors, network.architecture, made)
+    save_detector(network.state_dict(), network.architecture, made, destination)
 
 
 def as_input(image: Image.Image, size: int) -> torch.Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from weightsurgery.model.families.samo import Interval, gate_layers
+from weightsurgery.toolkit.samo import Interval, gate_layers
 
 
 class Gate(nn.ModuleDict):

@@ -15,7 +15,7 @@ from torchvision.models.detection.image_list import ImageList
 from torchvision.ops import FrozenBatchNorm2d, MultiScaleRoIAlign, box_iou
 
 from trainers.samo.gate import Gate, masks_from
-from weightsurgery.model.families.samo import STAGES, Architecture
+from weightsurgery.toolkit.samo import STAGES, Architecture
 
 Boxes = dict[str, Tensor]
 LONGEST = 5 / 3

@@ -5,17 +5,17 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+import weightsurgery as ws
 from trainers.data.dataset import Picture, plain
 from trainers.data.images import decode
 from trainers.evaluation.metrics import Found
 from trainers.evaluation.predictor import Inference, Predictor
 from trainers.samo.files import as_input, load_network
-from weightsurgery.model.model import Checkpoint
-from weightsurgery.errors import SurgeryError
+from weightsurgery import SurgeryError
 
 
 class SamoPredictor(Predictor):
-    def __init__(self, checkpoint: Checkpoint, settings: Inference) -> None:
+    def __init__(self, checkpoint: ws.Model, settings: Inference) -> None:
         super().__init__(settings)
         self.network, self._settings = load_network(checkpoint, self.runtime.device), settings
         self._size, self._label = settings.image_size or self.network.architecture.image_size, checkpoint.label

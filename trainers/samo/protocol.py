@@ -16,7 +16,7 @@ from trainers.evaluation.evaluate import evaluate
 from trainers.recipes import DataSpec, Workspace, command_for, markdown, spread
 from trainers.samo.adapt import SamoSettings, train_samo
 from trainers.samo.source import train_source
-from weightsurgery.documents import Document
+from weightsurgery.toolkit import Document
 
 ORACLE = "Trained on the target's labels"
 

@@ -8,20 +8,19 @@ import numpy as np
 import torch
 from pydantic import Field
 
+import weightsurgery as ws
 from trainers.config import Schedule
 from trainers.data.dataset import Dataset
 from trainers.data.images import decode
 from trainers.data.open import DataLike, open_dataset
 from trainers.loop import FREE_SETTINGS, Run, Task
+from trainers.result import Training
 from trainers.runtime import Runtime
 from trainers.samo.files import IMAGENET, as_input, imagenet_network, mirrored, placed, save_network
 from trainers.samo.network import Boxes, Network
-from trainers.saving import Training
-from weightsurgery.formats.checkpoint.reader import PathLike, open_weights
-from weightsurgery.model.model import record
-from weightsurgery.model.families.samo import Architecture
-from weightsurgery.engine.staging import Destination
-from weightsurgery.errors import SurgeryError
+from weightsurgery import SurgeryError
+from weightsurgery.toolkit import Destination, PathLike, record
+from weightsurgery.toolkit.samo import Architecture
 
 Examples = list[tuple[torch.Tensor, Boxes]]
 
@@ -89,11 +88,7 @@ def train_source(
     names = dataset.find(classes) or [name for name in dataset.classes if dataset.box_counts()[name]]
     dataset = dataset.relabelled({name: name for name in names})
     dataset.with_targets()  # Refuses data without a box. Images without one stay in, as background.
-    weights = (
-        None
-        if settings.weights == "none"
-        else open_weights(settings.weights or IMAGENET[settings.backbone], "backbone")
-    )
+    weights = None if settings.weights == "none" else ws.open_model(settings.weights or IMAGENET[settings.backbone])
     destination = Destination(Path(out), force=force).check([dataset.path, *(weights.paths if weights else ())])
     architecture = Architecture(
         settings.backbone,

@@ -1,4 +1,7 @@
-"""The `ws` command. Only this package prints or exits, and it imports nothing heavier than click until it runs."""
+"""The `ws` command. Only this package prints or exits, and it imports nothing heavier than click until it runs.
+
+A package that adds commands takes the options and the printing that they share from here.
+"""
 
 import atexit
 import gc
@@ -10,9 +13,25 @@ from typing import Any
 import click
 
 from weightsurgery.cli import bank, experts, inspection, merge, surgery
-from weightsurgery.cli.printing import printable
+from weightsurgery.cli.options import Command, flag, pairs
+from weightsurgery.cli.options import options as shared_options
+from weightsurgery.cli.printing import printable, say, say_json, shows_progress, table, tell
 from weightsurgery.errors import SurgeryError
 from weightsurgery.version import __version__
+
+__all__ = [
+    "Command",
+    "flag",
+    "main",
+    "pairs",
+    "say",
+    "say_json",
+    "shared_options",
+    "shows_progress",
+    "table",
+    "tell",
+    "ws",
+]
 
 
 class _Commands(click.Group):
