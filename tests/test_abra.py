@@ -22,7 +22,7 @@ from trainers.data.images import decode
 from trainers.data.open import open_dataset
 from trainers.detectors.criterion import Target
 from trainers.detectors.grounding_dino import GroundingDino
-from trainers.detectors.open import open_detector
+from trainers.detectors.registry import open_detector
 from trainers.evaluation.evaluate import evaluate
 from weightsurgery.nn import LiveBank
 

@@ -11,7 +11,7 @@ from trainers.data.dataset import OBJECT, Dataset, phrases_for, plain
 from trainers.data.images import unlabelled
 from trainers.data.open import DataLike, open_dataset
 from trainers.detectors.features import FeatureCache, Stem
-from trainers.detectors.open import DEFAULT_MODEL, open_detector
+from trainers.detectors.registry import DEFAULT_MODEL, open_detector
 from trainers.loop import FREE_SETTINGS, Run
 from trainers.result import Training
 from trainers.runtime import Runtime

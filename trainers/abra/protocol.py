@@ -12,7 +12,7 @@ import weightsurgery as ws
 from trainers.abra.experts import train_class, train_domain
 from trainers.config import Config
 from trainers.data.dataset import OBJECT
-from trainers.detectors.open import DEFAULT_MODEL
+from trainers.detectors.registry import DEFAULT_MODEL
 from trainers.evaluation.evaluate import evaluate
 from trainers.recipes import DataSpec, Workspace, command_for, markdown, spread
 from trainers.refine.run import refine

@@ -1,1 +1,1 @@
-"""One small interface over the detectors of transformers."""
+"""The promptable detectors. A module here names its `Detector` subclass as `DETECTOR`, and every command then has it."""

@@ -3,16 +3,18 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
+import transformers
 from PIL import Image
 from torch import Tensor
 
 import weightsurgery as ws
 from trainers.data.images import fitted
 from trainers.detectors.criterion import Target
+from trainers.models import build
 from weightsurgery.toolkit import documents
 
 Features = list[Tensor]
@@ -23,9 +25,11 @@ PROCESSOR = "preprocessor_config.json"
 class Detector(ABC):
     """The model stays in evaluation mode, also while it trains: ABRA's recipe has no dropout."""
 
-    adapted: tuple[str, ...]
+    model_types: ClassVar[tuple[str, ...]]
+    """The values of `model_type` in config.json that this class runs."""
+    adapted: ClassVar[tuple[str, ...]]
     """Globs for the modules that experts train."""
-    slow = ("*.sampling_offsets.*", "*.reference_points*", "*backbone.*")
+    slow: ClassVar[tuple[str, ...]] = ("*.sampling_offsets.*", "*.reference_points*", "*backbone.*")
     """Globs for the parameters that train at a tenth of the rate."""
 
     def __init__(self, model: Any, checkpoint: ws.Model, image_size: int | None) -> None:
@@ -49,6 +53,11 @@ class Detector(ABC):
         )
         self._mean = torch.tensor(self._processor.get("image_mean", (0.485, 0.456, 0.406)))[:, None, None]
         self._spread = torch.tensor(self._processor.get("image_std", (0.229, 0.224, 0.225)))[:, None, None]
+
+    @classmethod
+    def build_model(cls, checkpoint: ws.Model) -> Any:
+        """The torch model with the checkpoint's weights. By default, one that `AutoModelForObjectDetection` knows."""
+        return build(checkpoint, transformers.MODEL_FOR_OBJECT_DETECTION_MAPPING)
 
     def adapts(self, name: str) -> bool:
         """Whether experts train the parameter of this name."""

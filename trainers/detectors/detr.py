@@ -17,6 +17,7 @@ from weightsurgery.toolkit.detr import CLAIMED, unused_rows, used_rows, with_lab
 
 
 class Detr(Detector):
+    model_types = ("detr",)
     # Its attention matrices are all square, where teleporting is plain addition, so the feed-forward layers train too.
     adapted = ("model.encoder.layers.*.self_attn.*", "model.encoder.layers.*.mlp.*")
 
@@ -142,3 +143,6 @@ class Detr(Detector):
         logits, boxes = self._forward(batch, every_layer=False)
         with_none = functional.pad(logits[0].softmax(-1), (0, 1))
         return with_none[..., [-1 if row is None else row for row in self._rows]], boxes[0]
+
+
+DETECTOR = Detr

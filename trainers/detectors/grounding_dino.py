@@ -17,13 +17,14 @@ import weightsurgery as ws
 from trainers.data.dataset import plain
 from trainers.detectors.base import Detector, Features, padded
 from trainers.detectors.criterion import Target, set_losses
-from trainers.models import preprocessor
+from trainers.models import build, preprocessor
 from weightsurgery import SurgeryError
 
 _CLASS_WEIGHT = 2.0
 
 
 class GroundingDino(Detector):
+    model_types = ("grounding-dino", "mm-grounding-dino")
     # Spelt out, because Swin, BERT and the decoder have encoders and attention too.
     adapted = tuple(
         f"model.encoder.layers.*.{module}.*"
@@ -34,6 +35,10 @@ class GroundingDino(Detector):
         super().__init__(model, checkpoint, image_size)
         self._tokenizer = preprocessor(checkpoint, transformers.AutoTokenizer)
         self._text: Tensor | None = None
+
+    @classmethod
+    def build_model(cls, checkpoint: ws.Model) -> Any:
+        return build(checkpoint, transformers.MODEL_FOR_ZERO_SHOT_OBJECT_DETECTION_MAPPING)
 
     def stem_modules(self) -> list[torch.nn.Module]:
         return [self.model.model.backbone.conv_encoder]
@@ -132,3 +137,6 @@ def _standing_in(module: Any, forward: Callable[..., Any]) -> Iterator[None]:
         yield
     finally:
         del module.forward
+
+
+DETECTOR = GroundingDino

@@ -9,7 +9,7 @@ from trainers.data.dataset import Picture
 from trainers.data.images import decode
 from trainers.detectors.criterion import corners
 from trainers.detectors.features import FeatureCache, Stem
-from trainers.detectors.open import open_detector
+from trainers.detectors.registry import open_detector
 from trainers.evaluation.metrics import Found
 from trainers.evaluation.predictor import Inference, Predictor
 from weightsurgery import SurgeryError

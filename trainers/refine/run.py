@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 import weightsurgery as ws
+from trainers.detectors.registry import is_detector
 from trainers.loop import FREE_SETTINGS, Run
 from trainers.refine.classifier import ClassifierLesson
 from trainers.refine.detection import DetectionLesson
@@ -135,7 +136,7 @@ def _lesson_for(
     teacher: ws.Model, samples: Path, settings: RefineSettings, runtime: Runtime, finetune: ws.Residual
 ) -> Lesson:
     kind = " ".join(teacher.config.get("architectures") or ())
-    if is_samo(teacher) or "ObjectDetection" in kind:
+    if is_samo(teacher) or is_detector(teacher) or "ObjectDetection" in kind:
         return DetectionLesson(samples, settings, runtime, finetune)
     if "ImageClassification" in kind:
         return ClassifierLesson(samples, settings, runtime, of_images=True)
