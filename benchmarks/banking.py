@@ -10,7 +10,7 @@ import peft
 import torch
 import transformers
 
-from trainers.loop import like_with_like
+from trainers.loop import grouped_by_size
 
 STOP = "\n"
 
@@ -53,7 +53,7 @@ def _bf16() -> torch.autocast:
 
 def _fit(model: Any, questions: Sequence[Question], loss: Callable[..., torch.Tensor], lr: float, epochs: int) -> None:
     rng, lengths = np.random.default_rng(0), [len(question.prompt + question.answer) for question in questions]
-    batches = [batch for _ in range(epochs) for batch in like_with_like(rng, 16, lengths, 16).reshape(-1, 16)]
+    batches = [batch for _ in range(epochs) for batch in grouped_by_size(rng, 16, lengths, 16).reshape(-1, 16)]
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimiser = torch.optim.AdamW(trained, lr, weight_decay=0, fused=True)
     schedule = transformers.get_linear_schedule_with_warmup(optimiser, 20, len(batches))

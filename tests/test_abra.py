@@ -69,7 +69,7 @@ def test_domain_class_teleport_and_eval(cli, made, tasks, kind):
     assert bands.keys() == matrices and all(band.any() for band in bands.values())
     cli("apply --base day --residual bus.safetensors")
     applied = open_detector(ws.open_model("day+bus"), CPU)
-    assert applied.ask(["bus"]) == []
+    assert applied.set_prompt(["bus"]) == []
     torch.testing.assert_close(scores(applied, data), scores(tasks[-1]._detector, data), atol=1e-4, rtol=0)
 
     cli("teleport --src day --tgt foggy --residual bus.safetensors")
@@ -119,7 +119,7 @@ TARGETS = [Target(torch.tensor([1, 0]), torch.tensor([[0.3, 0.4, 0.2, 0.3], [0.7
 
 def test_grounding_dinos_losses_are_transformers_but_with_live_encoder_terms(made, monkeypatch):
     detector, pixels = open_detector(ws.open_model(made["grounding-dino"]), CPU), torch.randn(2, 3, 64, 96)
-    detector.ask(["St. Bernard", "bus"])
+    detector.set_prompt(["St. Bernard", "bus"])
     ids = bert_tokenizer()(["st bernard. bus."] * 2, return_tensors="pt")["input_ids"]
     model, labels = detector.model, [{"class_labels": target.labels, "boxes": target.boxes} for target in TARGETS]
     model.config.auxiliary_loss = True
@@ -144,7 +144,7 @@ def test_grounding_dinos_losses_are_transformers_but_with_live_encoder_terms(mad
 
 def test_detrs_outputs_and_losses_are_transformers_and_padding_changes_nothing(made):
     detector, pixels = open_detector(ws.open_model(made["detr"]), CPU), torch.randn(2, 3, 64, 96)
-    detector.ask(["car", "person"])
+    detector.set_prompt(["car", "person"])
     features, plain = list(map(detector.stem, pixels)), detector.model(pixels, output_hidden_states=True)
     torch.testing.assert_close(detector.scores(features), (plain.logits.softmax(-1)[..., [2, 1]], plain.pred_boxes))
     padded = detector.scores([features[0], detector.stem(torch.randn(3, 96, 64))])
@@ -162,9 +162,9 @@ def test_detrs_outputs_and_losses_are_transformers_and_padding_changes_nothing(m
 def test_prompts_that_cannot_work_are_refused(made):
     detector = open_detector(ws.open_model(made["grounding-dino"]), CPU)
     with pytest.raises(ws.SurgeryError, match="no tokens of its own"):
-        detector.ask(["bus", "Bus."])
+        detector.set_prompt(["bus", "Bus."])
     with pytest.raises(ws.SurgeryError, match="reads 20"):
-        detector.ask(["bus " * 30])
+        detector.set_prompt(["bus " * 30])
 
 
 def test_combined_detr_experts_never_share_a_row(made):

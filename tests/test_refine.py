@@ -12,7 +12,7 @@ from tests.builders import load, nudged, save, shaken, tiny_llama, word_tokenize
 from tests.scenes import draw_scenes, save_tiny
 from tests.test_samo import SMALL
 from trainers.abra.experts import train_class
-from trainers.refine.language import LanguageLesson
+from trainers.refine.language import LanguageDistiller
 from trainers.refine.run import refine
 from trainers.refine.settings import RefineSettings
 from trainers.runtime import Runtime
@@ -216,14 +216,14 @@ BRIEFLY = {"source": "src", "tuned": "src-tuned", "samples": "samples.txt", "out
 def test_the_teachers_batched_completions_are_generates(kind, settings):
     tiny(kind, "src", **settings)
     settings = RefineSettings(stop=tuple(WORDS[20:]), max_new_tokens=8, precision="fp32", device="cpu")
-    lesson = LanguageLesson(Path("samples.txt"), settings, Runtime(settings))
-    lesson.ask_teacher(ws.open_model("src"))
+    distiller = LanguageDistiller(Path("samples.txt"), settings, Runtime(settings))
+    distiller.run_teacher(ws.open_model("src"))
     model, lengths = transformers.AutoModelForCausalLM.from_pretrained("src"), set()
-    for index, prompt in enumerate(lesson._prompts):
+    for index, prompt in enumerate(distiller._prompts):
         expected = model.generate(torch.tensor([prompt]), max_new_tokens=8, eos_token_id=[2, *range(20, 30)])[
             0, len(prompt) :
         ]
-        assert lesson._answers[index].tokens == expected.tolist()
+        assert distiller._completions[index].tokens == expected.tolist()
         lengths.add(len(expected))
     assert len(lengths) > 1
 
@@ -249,6 +249,6 @@ def test_a_classifier_takes_long_texts_fused_layers_and_a_tokenizer_without_padd
 
 def test_an_unfit_student_is_refused_before_the_teacher_is_asked(monkeypatch):
     tiny("llama", "src"), tiny("llama", "tgt", seed=1, max_position_embeddings=8)
-    monkeypatch.setattr(LanguageLesson, "ask_teacher", None)
+    monkeypatch.setattr(LanguageDistiller, "run_teacher", None)
     with pytest.raises(ws.SurgeryError, match="8 positions of tgt"):
         refine(**BRIEFLY, target="tgt")

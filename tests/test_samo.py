@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import weightsurgery as ws
 from tests.builders import assert_same, load, nudged, save
 from tests.scenes import draw_scenes
-from trainers.data.images import unlabelled
+from trainers.data.images import find_pictures
 from trainers.recipes import DataSpec
 from trainers.samo import protocol
 from trainers.samo.adapt import SamoSettings, pseudo_labels, samo_task, train_samo
@@ -67,7 +67,9 @@ def test_gate_targets_give_overlaps_to_the_earliest_interval():
 @pytest.mark.parametrize("count", [1, 2, 3])
 def test_each_loss_updates_only_its_own_parameters(made, count):
     settings = SamoSettings(experts=count, scores=(0.01,) * count)
-    task = samo_task(open_weights(made["base"], "model"), unlabelled([made["data"].parent / "images"]), settings, CPU)
+    task = samo_task(
+        open_weights(made["base"], "model"), find_pictures([made["data"].parent / "images"]), settings, CPU
+    )
     losses = task.losses(task.load([0, 1], np.random.default_rng(0)))
     owners = {f"expert_{index}": {f"experts.{index}"} for index in range(count)} | (
         {"gate": {"gate"}} if count > 1 else {}

@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 import pydantic
 from pydantic import Field
 
-from trainers.data.dataset import tidy
+from trainers.data.dataset import normalize_spaces
 from weightsurgery import SurgeryError
 from weightsurgery.toolkit import PathLike, read_yaml, refuse_all, unknown_keys
 
@@ -14,9 +14,11 @@ Precision = Literal["auto", "fastest", "fp32", "bf16"]
 
 
 class Config(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
+    """Checked, frozen settings. An unknown key is refused."""
+
     @classmethod
     def resolve(cls, file: PathLike | None = None, **flags: Any) -> Self:
-        """A flag that is None was not given."""
+        """The defaults, overridden by a YAML file and then by flags. A flag that is None or empty was not given."""
         stated = {str(key).replace("-", "_"): value for key, value in read_yaml(Path(file)).items()} if file else {}
         refuse_all(
             unknown_keys(stated, cls.model_fields, str(file)) + unknown_keys(flags, cls.model_fields, "The call")
@@ -29,11 +31,11 @@ class Config(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
     @pydantic.field_validator("prompts", check_fields=False)
     @classmethod
     def _tidy_prompts(cls, prompts: dict[str, str]) -> dict[str, str]:
-        return {name: tidy(phrase) for name, phrase in prompts.items()}
+        return {name: normalize_spaces(phrase) for name, phrase in prompts.items()}
 
     @pydantic.field_validator("*", mode="before")
     @classmethod
-    def _no_word_for_a_number(cls, value: Any, field: pydantic.ValidationInfo) -> Any:
+    def _refuse_booleans(cls, value: Any, field: pydantic.ValidationInfo) -> Any:
         """YAML reads `no` and `on` as booleans, which would pass for 0 and 1."""
         if isinstance(value, bool) and cls.model_fields[field.field_name or ""].annotation is not bool:
             raise ValueError("it is not a yes-or-no setting")
@@ -41,13 +43,14 @@ class Config(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fals
 
 
 def invalid(error: pydantic.ValidationError, subject: str) -> SurgeryError:
+    """pydantic's first finding about `subject`, as one line for the user."""
     first = error.errors()[0]
     found = "" if first["type"] == "missing" else f", but is {first['input']!r:.60}"
     more = f" ({error.error_count() - 1} more such faults follow it)" if error.error_count() > 1 else ""
     return SurgeryError(f"{subject}: {'.'.join(map(str, first['loc']))}: {first['msg']}{found}{more}.")
 
 
-class Running(Config, frozen=True):
+class DeviceSettings(Config, frozen=True):
     """Where and how a model runs."""
 
     device: str = "auto"
@@ -56,7 +59,7 @@ class Running(Config, frozen=True):
     progress: bool = False
 
 
-class Schedule(Running, frozen=True):
+class TrainingSettings(DeviceSettings, frozen=True):
     """What the shared training loop needs."""
 
     epochs: int = Field(default=10, ge=1)

@@ -18,23 +18,28 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 import torch
 
-from trainers.config import Schedule
+from trainers.config import TrainingSettings
 from trainers.runtime import Runtime
 from weightsurgery import SurgeryError
 from weightsurgery.toolkit import Destination, Document, progress_bar
 
 Batch = TypeVar("Batch")
 # Settings that may differ between a killed run and its continuation.
-FREE_SETTINGS = {"device", "progress", "save_every", "cache"}
+RUNTIME_ONLY_SETTINGS = {"device", "progress", "save_every", "cache"}
+_PREFETCHED_STEPS = 4
+# What random numbers are for. Each purpose has a stream of its own.
+_FOR_ORDER, _FOR_LOADING, _FOR_TORCH = range(3)
 
 
 class Task(ABC, Generic[Batch]):
+    """What a trainer gives the loop: its parameters, its batches and its losses."""
+
     count: int
     """The examples in an epoch."""
     optimiser: type[torch.optim.Adam] | type[torch.optim.AdamW] = torch.optim.AdamW
 
     @abstractmethod
-    def groups(self) -> list[tuple[list[torch.nn.Parameter], float]]:
+    def parameter_groups(self) -> list[tuple[list[torch.nn.Parameter], float]]:
         """The trained parameters, in groups with their share of the learning rate."""
 
     @abstractmethod
@@ -46,14 +51,14 @@ class Task(ABC, Generic[Batch]):
         """The terms whose sum is minimised."""
 
     def order(self, rng: np.random.Generator, batch_size: int) -> np.ndarray:
-        """The examples of one epoch."""
+        """The examples' indices, in the order of one epoch."""
         return rng.permutation(self.count)
 
     def state(self) -> list[torch.Tensor]:
-        """Whatever else changes as it trains, and must survive a kill."""
+        """The tensors besides the parameters that change in training, and that a resumed run needs."""
         return []
 
-    def pace(self, step: int, steps: int) -> float:
+    def lr_factor(self, step: int, steps: int) -> float:
         """A further factor on the learning rate."""
         return 1.0
 
@@ -62,7 +67,7 @@ class Task(ABC, Generic[Batch]):
         return False
 
 
-def like_with_like(
+def grouped_by_size(
     rng: np.random.Generator, batch_size: int, sizes: Sequence[int], pool: int | None = None
 ) -> np.ndarray:
     """A shuffled order whose batches hold examples of like size, and so need little padding.
@@ -71,12 +76,16 @@ def like_with_like(
     """
     shuffled = rng.permutation(len(sizes))
     pools = np.arange(len(sizes)) // (pool * batch_size if pool else len(sizes))
-    grouped, full = shuffled[np.lexsort((np.asarray(sizes)[shuffled], pools))], len(sizes) // batch_size * batch_size
-    return np.concatenate([rng.permutation(grouped[:full].reshape(-1, batch_size)).ravel(), grouped[full:]])
+    grouped = shuffled[np.lexsort((np.asarray(sizes)[shuffled], pools))]
+    in_full_batches = len(sizes) // batch_size * batch_size
+    batches = rng.permutation(grouped[:in_full_batches].reshape(-1, batch_size))
+    return np.concatenate([batches.ravel(), grouped[in_full_batches:]])
 
 
 @dataclass(frozen=True)
-class Trained:
+class TrainingStats:
+    """The figures of a finished run."""
+
     steps: int
     loss: float
     """The mean of the last tenth of the steps."""
@@ -87,32 +96,36 @@ class Trained:
 class Run:
     """A training run. Beside its output it keeps `<out>.metrics.jsonl`, and `<out>.resume` until `finish`."""
 
-    def __init__(self, out: Path, schedule: Schedule, runtime: Runtime, identity: Document, *, force: bool) -> None:
+    def __init__(
+        self, out: Path, schedule: TrainingSettings, runtime: Runtime, identity: Document, *, force: bool
+    ) -> None:
         self.schedule, self.runtime = schedule, runtime
         self._saved, self._log = (out.with_name(f"{out.name}.{suffix}") for suffix in ("resume", "metrics.jsonl"))
-        described = [identity, schedule.model_dump(mode="json", exclude=FREE_SETTINGS), runtime.processes]
+        described = [identity, schedule.model_dump(mode="json", exclude=RUNTIME_ONLY_SETTINGS), runtime.processes]
         self._signature = hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()
         self._earlier = self._earlier_state(force)
 
-    def train(self, task: Task[Any]) -> Trained:
+    def train(self, task: Task[Any]) -> TrainingStats:
+        """Optimise the task's parameters, from where a killed run stopped if there was one."""
         schedule, runtime = self.schedule, self.runtime
-        groups = [{"params": members, "share": share} for members, share in task.groups() if members]
+        groups = [{"params": members, "share": share} for members, share in task.parameter_groups() if members]
         optimiser = task.optimiser(groups, schedule.lr, weight_decay=schedule.weight_decay, fused=True)
-        parameters = [parameter for members, _ in task.groups() for parameter in members]
+        parameters = [parameter for members, _ in task.parameter_groups() for parameter in members]
         per_step = schedule.batch_size * schedule.accumulate * runtime.processes
         per_epoch = math.ceil(task.count / per_step)
-        steps = min(per_epoch * schedule.epochs, schedule.max_steps or 1 << 62)
+        steps = per_epoch * schedule.epochs
+        if schedule.max_steps:
+            steps = min(steps, schedule.max_steps)
         history = self._resume(parameters + task.state(), optimiser)
         first = len(history)
         started = saved = time.monotonic()
         with progress_bar(steps, runtime.progress, "step") as advance:
             advance(first)
             for step, batches in self._batches(task, range(first, steps), per_epoch):
-                rate = schedule.lr * 0.1 ** sum(step // per_epoch >= drop for drop in schedule.lr_drops)
-                rate *= min(1, (step + 1) / (schedule.warmup_steps or 1)) * task.pace(step, steps)
+                rate = self._learning_rate(step, step // per_epoch, task.lr_factor(step, steps))
                 for group in optimiser.param_groups:
                     group["lr"] = rate * group["share"]
-                torch.manual_seed(int(self._rng(2, step, runtime.rank).integers(1 << 62)))
+                torch.manual_seed(int(self._rng(_FOR_TORCH, step, runtime.rank).integers(1 << 62)))
                 losses = self._step(task, batches, parameters, optimiser)
                 history.append({"step": step + 1, "epoch": step // per_epoch + 1, "lr": rate, **losses})
                 done = task.after_step(step + 1, steps)
@@ -127,13 +140,18 @@ class Run:
                     break
         recent = [entry["loss"] for entry in history[-max(1, len(history) // 10) :]]
         speed = (len(history) - first) * task.count / per_epoch / (time.monotonic() - started)
-        return Trained(len(history), sum(recent) / len(recent), speed, first)
+        return TrainingStats(len(history), sum(recent) / len(recent), speed, first)
 
     def finish(self) -> None:
-        """Call once the output is safely written."""
+        """Delete the saved state. Call it once the output is safely written."""
         if self.runtime.rank == 0:
             self._saved.unlink(missing_ok=True)
         self.runtime.wait()
+
+    def _learning_rate(self, step: int, epoch: int, task_factor: float) -> float:
+        drops = sum(epoch >= drop for drop in self.schedule.lr_drops)
+        warmup = min(1, (step + 1) / (self.schedule.warmup_steps or 1))
+        return self.schedule.lr * 0.1**drops * (warmup * task_factor)
 
     def _rng(self, *purpose: int) -> np.random.Generator:
         return np.random.default_rng([self.schedule.seed, *purpose])
@@ -148,13 +166,15 @@ class Run:
             for step in steps:
                 if step // per_epoch != epoch:
                     epoch = step // per_epoch
-                    order = task.order(self._rng(0, epoch), size * shares)
+                    order = task.order(self._rng(_FOR_ORDER, epoch), size * shares)
                 chosen = order[step % per_epoch * size * shares :][: size * shares]
                 # Every process must take part in every step, so the last one of an epoch may repeat examples.
                 parts = np.array_split(np.resize(chosen, max(len(chosen), shares)), shares)
                 mine = range(runtime.rank, shares, runtime.processes)
-                ahead.append((step, [pool.submit(task.load, parts[i].tolist(), self._rng(1, step, i)) for i in mine]))
-                while ahead and (len(ahead) > 4 or step == steps[-1]):
+                ahead.append(
+                    (step, [pool.submit(task.load, parts[i].tolist(), self._rng(_FOR_LOADING, step, i)) for i in mine])
+                )
+                while ahead and (len(ahead) > _PREFETCHED_STEPS or step == steps[-1]):
                     ready, futures = ahead.popleft()
                     yield ready, [future.result() for future in futures]
 
@@ -165,6 +185,7 @@ class Run:
         parameters: list[torch.nn.Parameter],
         optimiser: torch.optim.Optimizer,
     ) -> dict[str, float]:
+        """One update from this process's batches. Returns the mean of each loss term."""
         totals: dict[str, torch.Tensor] = {}
         optimiser.zero_grad()
         for batch in batches:
@@ -194,7 +215,7 @@ class Run:
             torch.save({**state, "tensors": [tensor.detach() for tensor in tensors]}, draft)
 
     def _earlier_state(self, force: bool) -> Document | None:
-        """That of a killed run with the same inputs and settings."""
+        """The saved state of a killed run with the same inputs and settings."""
         if not self._saved.exists():
             return None
         try:

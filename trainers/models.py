@@ -14,10 +14,12 @@ from weightsurgery import SurgeryError
 from weightsurgery.nn import state_dict
 from weightsurgery.toolkit import has_tokenizer, some
 
+_UNLIMITED = 1 << 30
+
 
 @contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """Without transformers' loading reports and bars: what matters in them is checked here."""
+def silenced() -> Iterator[None]:
+    """Silence transformers' loading reports and bars: what matters in them is checked here."""
     logging = transformers.logging
     level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
@@ -34,7 +36,7 @@ def preprocessor(checkpoint: ws.Model, kind: Any) -> Any:
     """A tokenizer or image processor, by its Auto class. A checkpoint's own code is never run."""
     if kind is transformers.AutoTokenizer and not has_tokenizer(checkpoint):
         raise SurgeryError(f"{checkpoint.label} has no tokenizer. Save the model's tokenizer into its folder.")
-    with tempfile.TemporaryDirectory() as folder, quietly():
+    with tempfile.TemporaryDirectory() as folder, silenced():
         for name, data in checkpoint.files.items():
             if "/" not in name:
                 Path(folder, name).write_bytes(data)
@@ -54,20 +56,20 @@ def configuration(checkpoint: ws.Model, classes: Any) -> Any:
         raise SurgeryError(
             f"{checkpoint.label} has no config.json for a suitable model of transformers (found: {kind})."
         )
-    with quietly():
+    with silenced():
         return transformers.CONFIG_MAPPING[kind].from_dict(dict(checkpoint.config))
 
 
-def positions(config: Any) -> int:
+def max_positions(config: Any) -> int:
     """The most tokens that a model can read."""
     stated = getattr(config, "max_position_embeddings", None)
-    return stated if stated and stated > 0 else 1 << 30
+    return stated if stated and stated > 0 else _UNLIMITED
 
 
 def build(checkpoint: ws.Model, classes: Any, *, new_head: bool = False) -> Any:
-    """The float32 model."""
+    """The checkpoint as a float32 model of one of `classes`. With `new_head`, the head and pooler may start afresh."""
     config = configuration(checkpoint, classes)
-    with quietly():
+    with silenced():
         model, report = classes[type(config)].from_pretrained(
             None,
             config=config,

@@ -17,18 +17,22 @@ from weightsurgery.toolkit import Destination, Document, documents
 
 
 class DataSpec(Config, frozen=True):
+    """A data set, or a part of one, as a recipe names it."""
+
     data: Path
     split: str | None = None
     half: Literal[0, 1] | None = None
     """One of two fixed, disjoint halves."""
-
     span: tuple[int, int] | None = None
     """The images from one place to another in a fixed shuffled order."""
 
     def open(self, root: Path) -> Dataset:
         whole = open_dataset(root / self.data, self.split)
-        chosen = np.random.default_rng(0).permutation(len(whole.pictures))[slice(*self.span or (None,))]
-        chosen = chosen if self.half is None else chosen[self.half :: 2]
+        chosen = np.random.default_rng(0).permutation(len(whole.pictures))
+        if self.span is not None:
+            chosen = chosen[slice(*self.span)]
+        if self.half is not None:
+            chosen = chosen[self.half :: 2]
         return replace(whole, pictures=[whole.pictures[index] for index in sorted(chosen)])
 
 
@@ -41,7 +45,7 @@ class Workspace:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
-    def claim(self, name: str, settings: Document) -> None:
+    def require_settings(self, name: str, settings: Document) -> None:
         """Refuse to build on results that other settings made."""
         if self.score(name, lambda: settings) != settings:
             raise SurgeryError(f"{self.folder} holds results of other settings ({name}.json). Choose another folder.")
@@ -54,6 +58,7 @@ class Workspace:
         return path
 
     def score(self, name: str, measure: Callable[[], Document]) -> Document:
+        """A saved result, which `measure()` gives if it is not there yet."""
         path = self.folder / f"{name}.json"
         if not path.exists():
             result = measure()
@@ -62,7 +67,7 @@ class Workspace:
         return documents.parse(path.read_bytes(), str(path))
 
 
-def spread(values: Iterable[float]) -> str:
+def mean_and_std(values: Iterable[float]) -> str:
     """The mean and, over several seeds, the sample standard deviation."""
     listed = list(values)
     return f"{statistics.mean(listed):.1f}" + (f" ± {statistics.stdev(listed):.1f}" if len(listed) > 1 else "")
@@ -73,6 +78,8 @@ def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def command_for(kind: type[Config], run: Callable[[Any, Path, Path], str], help: str | None) -> click.Command:
+    """The command that reads a recipe of this kind, and prints what `run(recipe, root, out)` returns."""
+
     @click.command(help=help)
     @click.argument("recipe", type=Path)
     @click.option("--root", type=Path, required=True, help="The folder that the recipe's data paths start from.")

@@ -3,16 +3,16 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainers.loop import Trained
+from trainers.loop import TrainingStats
 from weightsurgery.toolkit import Document
 
 
 @dataclass(frozen=True)
-class Training:
+class TrainingResult:
     """The output's path, the loop's figures, and whatever else the command has to say."""
 
     out: Path
-    run: Trained
+    run: TrainingStats
     details: Document
     notes: tuple[str, ...] = ()
 

@@ -1,4 +1,4 @@
-"""The device, precision and fellow processes of a run."""
+"""The device, precision and distributed processes of a run."""
 
 import os
 from contextlib import AbstractContextManager, nullcontext
@@ -8,18 +8,16 @@ import torch
 from accelerate import Accelerator
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from trainers.config import Running
+from trainers.config import DeviceSettings
 from weightsurgery import SurgeryError
 from weightsurgery.toolkit import torch_device
 
 
 class Runtime:
-    def __init__(self, settings: Running) -> None:
-        present = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
-        wanted = torch_device(present if settings.device == "auto" else settings.device)
-        if "," in settings.device:
-            raise SurgeryError("A trainer's process uses one GPU. For several, start it with torchrun.")
-        wanted = "cuda" if wanted.startswith("cuda") and ":" not in settings.device else wanted  # The current one.
+    """Where this process computes, in which precision, and how it exchanges results with the others."""
+
+    def __init__(self, settings: DeviceSettings) -> None:
+        wanted = _device_for(settings.device)
         self.accelerator = Accelerator(cpu=wanted == "cpu") if "WORLD_SIZE" in os.environ else None
         self.device: torch.device = self.accelerator.device if self.accelerator else torch.device(wanted)
         self.rank: int = self.accelerator.process_index if self.accelerator else 0
@@ -41,14 +39,15 @@ class Runtime:
 
     def attention(self, tokens: int) -> AbstractContextManager[object]:
         """On a CPU, the fused kernel's backward pass is far slower than plain products for short sequences."""
-        plain = self.device.type == "cpu" and torch.is_grad_enabled() and tokens <= 256
-        return sdpa_kernel(SDPBackend.MATH) if plain else nullcontext()
+        is_short_on_cpu = self.device.type == "cpu" and torch.is_grad_enabled() and tokens <= 256
+        return sdpa_kernel(SDPBackend.MATH) if is_short_on_cpu else nullcontext()
 
     def frozen(self, model: torch.nn.Module) -> Any:
         """The model on the device, not to be trained. Autocast would round its matrices anew on every step."""
-        for layer in model.modules() if self.bf16 else ():
-            if isinstance(layer, torch.nn.Linear):
-                layer.weight = torch.nn.Parameter(layer.weight.bfloat16())
+        if self.bf16:
+            for layer in model.modules():
+                if isinstance(layer, torch.nn.Linear):
+                    layer.weight = torch.nn.Parameter(layer.weight.bfloat16())
         return model.to(self.device).eval().requires_grad_(False)
 
     def average(self, tensors: list[torch.Tensor]) -> None:
@@ -59,7 +58,7 @@ class Runtime:
                 tensor.copy_(part.view(tensor.shape))
 
     def average_gradients(self, parameters: list[torch.nn.Parameter]) -> None:
-        """A parameter that no process has a gradient for keeps none, so the optimiser leaves it alone."""
+        """Average over the processes. A parameter that none has a gradient for keeps none, and is not updated."""
         if self.processes > 1:
             present = torch.tensor([parameter.grad is not None for parameter in parameters], device=self.device).float()
             gradients = [torch.zeros_like(each) if each.grad is None else each.grad for each in parameters]
@@ -68,5 +67,18 @@ class Runtime:
                 parameter.grad = gradient if share else None
 
     def wait(self) -> None:
+        """Block until every process is here."""
         if self.accelerator:
             self.accelerator.wait_for_everyone()
+
+
+def _device_for(request: str) -> str:
+    """The one device that `--device` asks for. A bare `cuda` stays so: it is the process's current GPU."""
+    if request != "auto":
+        device = torch_device(request)
+        if "," in request:
+            raise SurgeryError("A trainer's process uses one GPU. For several, start it with torchrun.")
+        return "cuda" if request == "cuda" else device
+    if torch.cuda.is_available():
+        return "cuda"
+    return "mps" if torch.backends.mps.is_available() else "cpu"

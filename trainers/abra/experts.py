@@ -4,16 +4,19 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+
 import weightsurgery as ws
 from trainers.abra.settings import ClassSettings, DomainSettings, ExpertSettings
 from trainers.abra.task import DetectionTask
-from trainers.data.dataset import OBJECT, Dataset, phrases_for, plain
-from trainers.data.images import unlabelled
+from trainers.data.dataset import OBJECT, Dataset, Picture, canonical_name, phrases_for
+from trainers.data.images import find_pictures
 from trainers.data.open import DataLike, open_dataset
-from trainers.detectors.features import FeatureCache, Stem
+from trainers.detectors.base import Detector
+from trainers.detectors.features import CachedStem, FeatureCache
 from trainers.detectors.registry import DEFAULT_MODEL, open_detector
-from trainers.loop import FREE_SETTINGS, Run
-from trainers.result import Training
+from trainers.loop import RUNTIME_ONLY_SETTINGS, Run
+from trainers.result import TrainingResult
 from trainers.runtime import Runtime
 from weightsurgery import SurgeryError
 from weightsurgery.nn import SVFT
@@ -29,7 +32,7 @@ def train_domain(
     config: PathLike | None = None,
     force: bool = False,
     **flags: Any,
-) -> Training:
+) -> TrainingResult:
     """Train the encoder's attention on the three commonest classes, all called "object".
 
     `flags` are `DomainSettings`.
@@ -37,7 +40,7 @@ def train_domain(
     settings = DomainSettings.resolve(config, **flags)
     dataset = open_dataset(data, settings.split)
     if settings.labels == "object":
-        dataset = dataset.relabelled(dict.fromkeys(dataset.frequent(), OBJECT))
+        dataset = dataset.relabelled(dict.fromkeys(dataset.commonest_classes(), OBJECT))
     return _train(ws.open_model(model, over=over), dataset, settings, Path(out), force)
 
 
@@ -51,7 +54,7 @@ def train_class(
     config: PathLike | None = None,
     force: bool = False,
     **flags: Any,
-) -> Training:
+) -> TrainingResult:
     """Train an SVFT residual on the images that hold these classes, and only their boxes.
 
     `flags` are `ClassSettings`.
@@ -60,29 +63,43 @@ def train_class(
     if settings.full and "lr" not in settings.model_fields_set:  # SVFT's rate would wreck whole matrices.
         settings = settings.model_copy(update={"lr": DomainSettings().lr})
     dataset = open_dataset(data, settings.split)
-    names, counts = dataset.find([classes] if isinstance(classes, str) else classes), dataset.box_counts()
+    names = dataset.find([classes] if isinstance(classes, str) else classes)
+    counts = dataset.box_counts()
     refuse_all([f"{dataset.path} has no box of {name!r} to train on." for name in names if not counts[name]])
-    return _train(
-        ws.open_model(model, over=over),
-        dataset.relabelled({name: name for name in names}),
-        settings,
-        Path(out),
-        force,
-    )
+    dataset = dataset.relabelled({name: name for name in names})
+    return _train(ws.open_model(model, over=over), dataset, settings, Path(out), force)
 
 
-def _train(base: ws.Model, data: Dataset, settings: ExpertSettings, out: Path, force: bool) -> Training:
+def _style_images(settings: ExpertSettings) -> list[Picture]:
+    """The target's images that FDA takes its styles from."""
+    if not settings.fda:
+        return []
+    return find_pictures(settings.fda if isinstance(settings.fda, list) else [settings.fda])
+
+
+def _trained_tensors(detector: Detector, *, with_parameters: bool) -> dict[str, torch.Tensor]:
+    """The head's trained tensors, and `with_parameters` all that the optimiser changed in place."""
+    if not with_parameters:
+        return detector.trained_head_tensors()
+    parameters = detector.model.named_parameters(remove_duplicate=False)
+    return {
+        name: parameter for name, parameter in parameters if parameter.requires_grad
+    } | detector.trained_head_tensors()
+
+
+def _train(base: ws.Model, data: Dataset, settings: ExpertSettings, out: Path, force: bool) -> TrainingResult:
     is_domain = isinstance(settings, DomainSettings)
     model_destination(out, (*base.paths, data.path), is_folder=is_domain, force=force)
     data = data.with_targets(settings.shots, settings.seed)
-    styles = unlabelled(settings.fda if isinstance(settings.fda, list) else [settings.fda]) if settings.fda else []
+    styles = _style_images(settings)
     runtime = Runtime(settings)
     detector = open_detector(base, runtime.device, settings.image_size)
     model = detector.model
     phrases = phrases_for(list(data.classes), settings.prompts)
-    if len(set(map(plain, phrases))) < len(phrases):
+    distinct = {canonical_name(phrase) for phrase in phrases}
+    if len(distinct) < len(phrases):
         raise SurgeryError("Two classes have the same prompt, so they cannot be told apart. Give each its own.")
-    detector.ask(phrases, learning=True)
+    detector.set_prompt(phrases, learning=True)
     svft = None
     if isinstance(settings, ClassSettings) and not settings.full:
         svft = SVFT(model, include=detector.adapted, off_diag=settings.off_diag)
@@ -92,16 +109,17 @@ def _train(base: ws.Model, data: Dataset, settings: ExpertSettings, out: Path, f
 
     inputs = {"model": base.identity, "data": data.identity}
     run = Run(out, settings, runtime, {**inputs, "styles": len(styles)}, force=force)
-    stem = Stem(detector, runtime, FeatureCache(settings.cache))
+    stem = CachedStem(detector, runtime, FeatureCache(settings.cache))
     trained = run.train(DetectionTask(detector, stem, data, styles, settings))
     details = {"classes": list(data.classes), "images": len(data.pictures)}
     if runtime.rank == 0:
-        parameters = {} if svft else dict(model.named_parameters(remove_duplicate=False))
-        tensors = {name: p for name, p in parameters.items() if p.requires_grad} | detector.fold_head()
-        options = settings.model_dump(mode="json", exclude={*FREE_SETTINGS, "fda"}) | {"fda": bool(styles), **details}
+        options = settings.model_dump(mode="json", exclude={*RUNTIME_ONLY_SETTINGS, "fda"}) | {
+            "fda": bool(styles),
+            **details,
+        }
         ws.save_trained(
             base,
-            tensors=tensors,
+            tensors=_trained_tensors(detector, with_parameters=svft is None),
             residual=svft.residual() if svft else None,
             files=detector.side_files(),
             name="+".join(data.classes),
@@ -113,4 +131,4 @@ def _train(base: ws.Model, data: Dataset, settings: ExpertSettings, out: Path, f
             force=force,
         )
     run.finish()
-    return Training(out, trained, details)
+    return TrainingResult(out, trained, details)

@@ -14,7 +14,7 @@ from trainers.config import Config
 from trainers.data.dataset import OBJECT
 from trainers.detectors.registry import DEFAULT_MODEL
 from trainers.evaluation.evaluate import evaluate
-from trainers.recipes import DataSpec, Workspace, command_for, markdown, spread
+from trainers.recipes import DataSpec, Workspace, command_for, markdown, mean_and_std
 from trainers.refine.run import refine
 from trainers.refine.settings import RefineSettings
 from weightsurgery import SurgeryError
@@ -56,31 +56,31 @@ class Experiment:
     """One seed, from the source to one target."""
 
     def __init__(self, recipe: Recipe, root: Path, work: Workspace, target: str, seed: int) -> None:
-        work.claim(
+        work.require_settings(
             "recipe",
             recipe.model_dump(
                 mode="json", exclude_none=True, exclude={"seeds", "targets", "shots", "full_fine_tuning", "refine"}
             ),
         )
-        work.claim(f"target-{target}", recipe.targets[target].model_dump(mode="json", exclude_none=True))
+        work.require_settings(f"target-{target}", recipe.targets[target].model_dump(mode="json", exclude_none=True))
         if recipe.refine is not None:
-            work.claim("refine", recipe.refine)
+            work.require_settings("refine", recipe.refine)
         self.recipe, self.work, self.seed = recipe, work, seed
-        self.shared, self.own = f"seed-{seed}", f"seed-{seed}/{target}"
+        self.seed_folder, self.target_folder = f"seed-{seed}", f"seed-{seed}/{target}"
         self.pretrained = ws.open_model(recipe.model)
         specs = recipe.source, recipe.targets[target].train, recipe.targets[target].test
         self.source_data, self.target_data, self.test_data = (spec.open(root) for spec in specs)
-        if leaked := set(self.target_data.frequent()) & set(self.target_data.find(recipe.classes)):
+        if leaked := set(self.target_data.commonest_classes()) & set(self.target_data.find(recipe.classes)):
             raise SurgeryError(f"{', '.join(leaked)} is among the classes that the {target} domain expert trains on.")
 
     def domain_expert(self, *, of_target: bool) -> Path:
-        name, data = (
-            (f"{self.own}/domain", self.target_data) if of_target else (f"{self.shared}/domain", self.source_data)
-        )
+        """The target's domain expert or the source's, trained if it is not there yet."""
+        folder, data = (self.target_folder, self.target_data) if of_target else (self.seed_folder, self.source_data)
         settings = {**self.recipe.everywhere, **self.recipe.domain_expert, "seed": self.seed}
-        return self.work.model(name, partial(train_domain, self.pretrained, data=data, **settings))
+        return self.work.model(f"{folder}/domain", partial(train_domain, self.pretrained, data=data, **settings))
 
     def expert(self, name: str, model: Callable[[], Any], classes: list[str], **settings: Any) -> Path:
+        """A class expert of `model()`, trained if it is not there yet."""
         recipe = self.recipe
         prompts = {name: recipe.prompts[name] for name in classes if name in recipe.prompts}
         settings = {"data": self.source_data, **recipe.everywhere, **recipe.class_expert, **settings}
@@ -90,9 +90,10 @@ class Experiment:
         )
 
     def source_expert(self, classes: list[str]) -> Path:
-        return self.expert(f"{self.shared}/class", partial(self.domain_expert, of_target=False), classes)
+        return self.expert(f"{self.seed_folder}/class", partial(self.domain_expert, of_target=False), classes)
 
     def moved(self, method: Callable[..., ws.Summary], classes: list[str]) -> ws.Model:
+        """The target's domain expert, with the source's class expert moved onto it."""
         source, target = self.domain_expert(of_target=False), ws.open_model(self.domain_expert(of_target=True))
         return moved_model(method, self.source_expert(classes), source=source, target=target)
 
@@ -101,9 +102,9 @@ class Experiment:
         source, target = (self.domain_expert(of_target=own) for own in (False, True))
         settings = {key: value for key, value in self.recipe.everywhere.items() if key in RefineSettings.model_fields}
         settings |= {"seed": self.seed, **(self.recipe.refine or {})}
-        images = self.work.model(f"{self.own}/unlabelled", self._link_unlabelled)
+        images = self.work.model(f"{self.target_folder}/unlabelled", self._link_unlabelled)
         make = partial(refine, self.source_expert([name]), source=source, target=target, samples=images, **settings)
-        return ws.open_model(target, residual=self.work.model(f"{self.own}/refined-{name}.safetensors", make))
+        return ws.open_model(target, residual=self.work.model(f"{self.target_folder}/refined-{name}.safetensors", make))
 
     def _link_unlabelled(self, out: Path) -> None:
         pictures = self.target_data.pictures
@@ -112,18 +113,19 @@ class Experiment:
                 (draft / f"{index}{pictures[index].path.suffix}").symlink_to(pictures[index].path.resolve())
 
     def trained_on(self, name: str, model: Callable[[], Any], classes: list[str], **settings: Any) -> ws.Model:
+        """`model()` with a class expert that was trained on it."""
         model = cache(model)
         return ws.open_model(model(), residual=self.expert(name, model, classes, **settings))
 
     def rows(self, name: str) -> Iterator[tuple[str, Callable[[], ws.Model]]]:
         """Each row's model for one class."""
-        own, classes, labelled = self.own, [name], {"data": self.target_data}
+        own, classes, labelled = self.target_folder, [name], {"data": self.target_data}
         pretrained, teleported = (lambda: self.pretrained), partial(self.moved, ws.teleport, classes)
         restyled = {**self.recipe.fda, "fda": [picture.path for picture in self.target_data.pictures]}
         yield "Zero-shot", pretrained
         yield (
             "Source (SVFT on the pretrained model)",
-            partial(self.trained_on, f"{self.shared}/plain", pretrained, classes),
+            partial(self.trained_on, f"{self.seed_folder}/plain", pretrained, classes),
         )
         yield (
             "Source expert + residual",
@@ -142,7 +144,8 @@ class Experiment:
             partial(self.trained_on, f"{own}/class", on_target, classes, **labelled),
         )
         variants: dict[str, Document] = {f"{count} shots": {"shots": count} for count in self.recipe.shots}
-        variants |= {"Full fine-tuning": {"full": True}} if self.recipe.full_fine_tuning else {}
+        if self.recipe.full_fine_tuning:
+            variants["Full fine-tuning"] = {"full": True}
         for title, settings in variants.items():
             for start, model in (("pretrained", pretrained), ("teleported", teleported)):
                 yield (
@@ -155,22 +158,23 @@ class Experiment:
         prompts = recipe.prompts | (recipe.zero_shot_prompts if row == "Zero-shot" else {})
         asked: Document = {"classes": [name], "prompts": {name: prompts[name]} if name in prompts else {}}
         return self.work.score(
-            f"{self.own}/scores/{row} - {name}",
+            f"{self.target_folder}/scores/{row} - {name}",
             lambda: evaluate(model(), data=self.test_data, **asked, **recipe.everywhere).as_json(),
         )
 
     def domain_gap(self) -> list[float]:
         """AP50 on "object" in the target, of the source's domain expert and of the target's own."""
-        experts = {"Source domain": False, "Target domain": True}
-        data = self.test_data.relabelled(dict.fromkeys(self.test_data.find(self.target_data.frequent()), OBJECT))
+        data = self.test_data.relabelled(
+            dict.fromkeys(self.test_data.find(self.target_data.commonest_classes()), OBJECT)
+        )
+
+        def measure(of_target: bool) -> Document:
+            return evaluate(self.domain_expert(of_target=of_target), data=data, **self.recipe.everywhere).as_json()
+
+        rows = {"Source domain": False, "Target domain": True}
         return [
-            self.work.score(
-                f"{self.own}/scores/{row}",
-                lambda own=own: evaluate(
-                    self.domain_expert(of_target=own), data=data, **self.recipe.everywhere
-                ).as_json(),  # type: ignore[misc]
-            )["AP50"]
-            for row, own in experts.items()
+            self.work.score(f"{self.target_folder}/scores/{row}", partial(measure, own))["AP50"]
+            for row, own in rows.items()
         ]
 
     def results(self) -> dict[str, list[Document]]:
@@ -187,7 +191,7 @@ def run(recipe: Recipe, root: Path, folder: Path) -> str:
     for target in recipe.targets:
         experiments = [Experiment(recipe, root, work, target, seed) for seed in recipe.seeds]
         seeds = [experiment.results() for experiment in experiments]
-        gaps = [spread(scores) for scores in zip(*(each.domain_gap() for each in experiments), strict=True)]
+        gaps = [mean_and_std(scores) for scores in zip(*(each.domain_gap() for each in experiments), strict=True)]
         header = [target, *recipe.classes, "Mean AP50", "Mean AP", "Mean AP50, images holding the class"]
         report.append(markdown(header, ([row, *_cells([seed[row] for seed in seeds])] for row in seeds[0])))
         report.append(f'AP50 on "object" in {target}: {gaps[0]} for the source domain expert, {gaps[1]} for its own.')
@@ -195,9 +199,9 @@ def run(recipe: Recipe, root: Path, folder: Path) -> str:
 
 
 def _cells(seeds: list[list[Document]]) -> list[str]:
-    per_class = [spread(score["AP50"] for score in scores) for scores in zip(*seeds, strict=True)]
+    per_class = [mean_and_std(score["AP50"] for score in scores) for scores in zip(*seeds, strict=True)]
     picks: list[Callable[[Document], float]] = [lambda s: s["AP50"], lambda s: s["AP"], lambda s: s["holding"]["AP50"]]
-    return per_class + [spread(sum(map(pick, scores)) / len(scores) for scores in seeds) for pick in picks]
+    return per_class + [mean_and_std(sum(map(pick, scores)) / len(scores) for scores in seeds) for pick in picks]
 
 
 if __name__ == "__main__":

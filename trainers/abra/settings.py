@@ -5,10 +5,10 @@ from typing import Literal
 
 from pydantic import Field
 
-from trainers.config import Schedule
+from trainers.config import TrainingSettings
 
 
-class ExpertSettings(Schedule, frozen=True):
+class ExpertSettings(TrainingSettings, frozen=True):
     lr_drops: tuple[int, ...] = (7, 9)
     clip: float | None = Field(default=0.1, gt=0)
     head_lr: float = Field(default=1e-3, gt=0)

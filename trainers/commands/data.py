@@ -4,14 +4,8 @@ from typing import Any
 
 import click
 
-from trainers.commands.shared import (
-    OUT,
-    SPLIT,
-    api,
-    figures,
-    run,
-    stacked,
-)
+from trainers.commands.options import OUT, SPLIT, stacked
+from trainers.commands.running import api, figures, run
 from weightsurgery.cli import flag, say, say_json, shared_options
 
 

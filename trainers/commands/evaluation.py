@@ -4,18 +4,8 @@ from typing import Any
 
 import click
 
-from trainers.commands.shared import (
-    CLASSES,
-    DATA,
-    MARGIN,
-    PROMPTED,
-    RUNNING,
-    api,
-    figures,
-    run,
-    setting,
-    stacked,
-)
+from trainers.commands.options import CLASSES, DATA, MARGIN, PROMPTED, RUNNING, setting, stacked
+from trainers.commands.running import api, figures, run
 from weightsurgery.cli import flag, shared_options
 
 _MODEL = stacked(
@@ -27,15 +17,15 @@ _MODEL = stacked(
 )
 
 
-def _scores(result: Any) -> str:
-    rows = {**result.classes, "mean": result.as_json() | {"boxes": None}} if len(result.classes) > 1 else result.classes
-    return figures(
-        ["class", "boxes", "AP", "AP50", "AP (holding)", "AP50 (holding)"],
-        [
-            [name, own["boxes"], own["AP"], own["AP50"], *(own["holding"] or {1: None, 2: None}).values()]
-            for name, own in rows.items()
-        ],
-    )
+def _describe_scores(result: Any) -> str:
+    scores = dict(result.classes)
+    if len(scores) > 1:
+        scores["mean"] = result.as_json() | {"boxes": None}
+    rows = []
+    for name, own in scores.items():
+        holding = own["holding"] or {}
+        rows.append([name, own["boxes"], own["AP"], own["AP50"], holding.get("AP"), holding.get("AP50")])
+    return figures(["class", "boxes", "AP", "AP50", "AP (holding)", "AP50 (holding)"], rows)
 
 
 @click.command("eval")
@@ -52,7 +42,7 @@ def evaluate(**given: Any) -> None:
     \b
     ws eval --model fog+bus --data fog/val.json --class bus
     """
-    run(api("evaluation.evaluate").evaluate, _scores, **given)
+    run(api("evaluation.evaluate").evaluate, _describe_scores, **given)
 
 
 @click.command()
@@ -76,7 +66,7 @@ def detect(**given: Any) -> None:
     )
 
 
-def _swept(result: Any) -> str:
+def _describe_sweep(result: Any) -> str:
     best = result.candidates[0]
     choice = "stay on the source" if best["method"] == "source" else best["method"]
     table = figures(
@@ -111,4 +101,4 @@ def sweep(**given: Any) -> None:
     \b
     ws sweep --src day --tgt fog --residual bus.safetensors --data fog/val.json -o best
     """
-    run(api("evaluation.sweep").sweep, _swept, **given)
+    run(api("evaluation.sweep").sweep, _describe_sweep, **given)

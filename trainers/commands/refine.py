@@ -4,7 +4,8 @@ from typing import Any
 
 import click
 
-from trainers.commands.shared import CLASSES, OUT, SCHEDULE, SIZE, api, describe_training, run, setting, stacked
+from trainers.commands.options import CLASSES, OUT, SCHEDULE, SIZE, setting, stacked
+from trainers.commands.running import api, describe_training, run
 from weightsurgery.cli import shared_options
 
 

@@ -4,20 +4,8 @@ from typing import Any
 
 import click
 
-from trainers.commands.shared import (
-    CLASSES,
-    DATA,
-    MARGIN,
-    OUT,
-    PROMPTED,
-    SCHEDULE,
-    SIZE,
-    api,
-    describe_training,
-    run,
-    setting,
-    stacked,
-)
+from trainers.commands.options import CLASSES, DATA, MARGIN, OUT, PROMPTED, SCHEDULE, SIZE, setting, stacked
+from trainers.commands.running import api, describe_training, run
 
 _EXPERT = stacked(
     click.option(

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from trainers.data.dataset import Box, Dataset, Picture
-from trainers.data.images import measured
+from trainers.data.images import with_true_sizes
 from weightsurgery import SurgeryError
 from weightsurgery.toolkit import documents, read_small
 
@@ -37,7 +37,7 @@ def read_cityscapes(images: Path, split: str) -> Dataset:
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise SurgeryError(f"{file} is not a Cityscapes polygon file ({error!r}).") from None
         pictures.append(Picture(image, number, *size, boxes))
-    return Dataset(images, {name: number for number, name in enumerate(CLASSES, 1)}, measured(pictures))
+    return Dataset(images, {name: number for number, name in enumerate(CLASSES, 1)}, with_true_sizes(pictures))
 
 
 def _box(label: str, polygon: np.ndarray) -> Box:

@@ -6,7 +6,7 @@ import pydantic
 
 from trainers.config import invalid
 from trainers.data.dataset import Box, Dataset, Picture
-from trainers.data.images import measured
+from trainers.data.images import with_true_sizes
 from weightsurgery.toolkit import documents, read_small, refuse_all
 
 _LARGEST = 4_000_000_000
@@ -72,7 +72,7 @@ def read_coco(path: Path) -> Dataset:
         )
         for image, name in zip(file.images, files, strict=True)
     ]
-    return Dataset(path, {name: number for number, name in names.items()}, measured(pictures))
+    return Dataset(path, {name: number for number, name in names.items()}, with_true_sizes(pictures))
 
 
 def _image_folder(path: Path, files: list[str]) -> Path:

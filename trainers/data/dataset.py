@@ -17,22 +17,22 @@ OBJECT = "object"
 _OBJECT_CLASSES = 3
 
 
-def tidy(name: str) -> str:
+def normalize_spaces(name: str) -> str:
     """A name with its accents composed, and single plain spaces."""
     return " ".join(unicodedata.normalize("NFC", name).split())
 
 
-def plain(name: str) -> str:
+def canonical_name(name: str) -> str:
     """A class name without the differences that people do not mean: case, and spaces against underscores."""
-    return tidy(name.casefold().replace("_", " "))
+    return normalize_spaces(name.casefold().replace("_", " "))
 
 
 def phrases_for(classes: Sequence[str], prompts: Mapping[str, str]) -> list[str]:
     """What to ask a detector for each class: its prompt if it has one, else its name."""
-    given = {plain(name): phrase for name, phrase in prompts.items()}
-    if unused := given.keys() - set(map(plain, classes)):
+    given = {canonical_name(name): phrase for name, phrase in prompts.items()}
+    if unused := given.keys() - set(map(canonical_name, classes)):
         raise SurgeryError(f"--prompt names {', '.join(sorted(unused))}, but the classes are {', '.join(classes)}.")
-    return [given.get(plain(name), name) for name in classes]
+    return [given.get(canonical_name(name), name) for name in classes]
 
 
 @dataclass(frozen=True)
@@ -74,21 +74,21 @@ class Dataset:
 
     def find(self, names: Iterable[str]) -> list[str]:
         """The data's own spelling of each name."""
-        own, asked = {plain(name): name for name in self.classes}, list(names)
+        own, asked = {canonical_name(name): name for name in self.classes}, list(names)
         refuse_all(
             [
                 f"{self.path} has no class {name!r}. Nearest: {nearest(name, self.classes, 3)}."
                 for name in asked
-                if plain(name) not in own
+                if canonical_name(name) not in own
             ]
         )
-        return list(dict.fromkeys(own[plain(name)] for name in asked))
+        return list(dict.fromkeys(own[canonical_name(name)] for name in asked))
 
     def box_counts(self) -> Counter[str]:
         return Counter(box.label for picture in self.pictures for box in picture.boxes if not box.crowd)
 
-    def frequent(self) -> list[str]:
-        """The classes that objectification keeps."""
+    def commonest_classes(self) -> list[str]:
+        """The three commonest classes, which a domain expert learns as "object"."""
         counts = self.box_counts()
         return sorted(counts, key=lambda name: (-counts[name], name))[:_OBJECT_CLASSES]
 
@@ -167,6 +167,6 @@ def statistics(data: Dataset) -> Document:
         "boxes": boxes,
         "images_without_boxes": sum(not picture.boxes for picture in data.pictures),
         "ignored_boxes": sum(len(picture.boxes) for picture in data.pictures) - boxes,
-        "object_classes": data.frequent(),
+        "object_classes": data.commonest_classes(),
         "classes": classes,
     }

@@ -13,6 +13,8 @@ from weightsurgery import SurgeryError
 from weightsurgery.toolkit import PathLike, refuse_all
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff")
+_QUARTER_TURNS = (5, 6, 7, 8)
+"""The EXIF orientations that swap width and height."""
 
 
 def images_under(folder: Path) -> list[Path]:
@@ -20,7 +22,7 @@ def images_under(folder: Path) -> list[Path]:
     return sorted(path for path in found if not any(part.startswith(".") for part in path.relative_to(folder).parts))
 
 
-def unlabelled(places: Iterable[PathLike]) -> list[Picture]:
+def find_pictures(places: Iterable[PathLike]) -> list[Picture]:
     """The pictures in these files and folders. Nothing but images is read."""
     paths = []
     for place in map(Path, places):
@@ -28,7 +30,7 @@ def unlabelled(places: Iterable[PathLike]) -> list[Picture]:
         if not found:
             raise SurgeryError(f"{place} holds no images ({', '.join(SUFFIXES)}).")
         paths += found
-    return measured([Picture(path, index, 0, 0) for index, path in enumerate(paths, 1)])
+    return with_true_sizes([Picture(path, index, 0, 0) for index, path in enumerate(paths, 1)])
 
 
 def relative_names(pictures: Sequence[Picture]) -> list[str]:
@@ -38,7 +40,7 @@ def relative_names(pictures: Sequence[Picture]) -> list[str]:
     return [path.relative_to(root).as_posix() for path in paths]
 
 
-def measured(pictures: Sequence[Picture]) -> list[Picture]:
+def with_true_sizes(pictures: Sequence[Picture]) -> list[Picture]:
     """The pictures with their true sizes (0 is unknown), from the files' headers. All faults are reported together."""
     result, problems = [], []
     for picture in pictures:
@@ -46,8 +48,9 @@ def measured(pictures: Sequence[Picture]) -> list[Picture]:
             with Image.open(picture.path) as image:
                 stored = image.size
                 # A PNG decodes itself to look for EXIF data that its header did not bring.
-                known = image.format != "PNG" or "exif" in image.info
-                shown = stored[::-1] if known and image.getexif().get(ExifTags.Base.Orientation, 1) > 4 else stored
+                exif_is_cheap = image.format != "PNG" or "exif" in image.info
+                is_sideways = exif_is_cheap and image.getexif().get(ExifTags.Base.Orientation, 1) in _QUARTER_TURNS
+                shown = stored[::-1] if is_sideways else stored
         except FileNotFoundError:
             problems.append(f"The image {picture.path} is missing. Restore it, or take it out of the annotations.")
             continue
@@ -67,7 +70,7 @@ def measured(pictures: Sequence[Picture]) -> list[Picture]:
 
 
 def decode(picture: Picture) -> Image.Image:
-    """In RGB, turned as its boxes are. Transparent parts are white."""
+    """The image in RGB, turned as its boxes are. Transparent parts are white."""
     try:
         with Image.open(picture.path) as file:
             image = ImageOps.exif_transpose(file) if picture.upright else file.copy()
@@ -80,7 +83,7 @@ def decode(picture: Picture) -> Image.Image:
     return image.convert("RGB")
 
 
-def fitted(width: int, height: int, short: int, long: int) -> tuple[int, int]:
+def resized_size(width: int, height: int, short: int, long: int) -> tuple[int, int]:
     """The size with this short side, or smaller if the long side would pass `long`."""
     factor = min(short / min(width, height), long / max(width, height))
     return max(1, round(width * factor)), max(1, round(height * factor))

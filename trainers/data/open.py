@@ -6,12 +6,12 @@ from pathlib import Path
 
 from trainers.data.cityscapes import read_cityscapes
 from trainers.data.coco import read_coco
-from trainers.data.dataset import Dataset, plain, tidy
+from trainers.data.dataset import Dataset, canonical_name, normalize_spaces
 from weightsurgery import SurgeryError
 from weightsurgery.toolkit import PathLike, some
 
 DataLike = PathLike | Dataset
-_ALSO = {"train": ("train", "trainval"), "val": ("val", "valid", "validation")}
+_SPLIT_SPELLINGS = {"train": ("train", "trainval"), "val": ("val", "valid", "validation")}
 
 
 def open_dataset(data: DataLike, split: str | None = None, *, purpose: str = "train") -> Dataset:
@@ -24,15 +24,15 @@ def open_dataset(data: DataLike, split: str | None = None, *, purpose: str = "tr
     found = _read(path, split, split or purpose)
     if not found.pictures:
         raise SurgeryError(f"{path} lists no images.")
-    if not all(map(tidy, found.classes)):
+    if not all(map(normalize_spaces, found.classes)):
         raise SurgeryError(f"{path} has a class without a name.")
     # `Bus` and `bus` in one data set are one class.
-    spelling = {plain(name): name for name in reversed(list(found.classes))}
-    names = {name: tidy(spelling[plain(name)]) for name in found.classes}
+    spelling = {canonical_name(name): name for name in reversed(list(found.classes))}
+    names = {name: normalize_spaces(spelling[canonical_name(name)]) for name in found.classes}
     if all(name == new for name, new in names.items()):
         return found
     return replace(
-        found.relabelled(names), classes={names[name]: found.classes[spelling[plain(name)]] for name in names}
+        found.relabelled(names), classes={names[name]: found.classes[spelling[canonical_name(name)]] for name in names}
     )
 
 
@@ -67,7 +67,7 @@ def _choose(files: list[Path], folder: Path, asked: str | None, split: str) -> P
     files = sorted(file for file in files if not file.name.startswith("."))
     if len(files) == 1 and not asked:
         return files[0]
-    for word in _ALSO.get(split, (split,)):
+    for word in _SPLIT_SPELLINGS.get(split, (split,)):
         fitting = [f for f in files if re.search(rf"(?<![a-z]){re.escape(word)}(?![a-z])", str(f.relative_to(folder)))]
         if len(fitting) == 1:
             return fitting[0]

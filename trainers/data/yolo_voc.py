@@ -9,7 +9,7 @@ from typing import Any
 from defusedxml import ElementTree
 
 from trainers.data.dataset import Box, Dataset, Picture
-from trainers.data.images import images_under, measured
+from trainers.data.images import images_under, with_true_sizes
 from weightsurgery import SurgeryError
 from weightsurgery.toolkit import read_small, read_yaml, refuse_all
 
@@ -33,20 +33,13 @@ def read_yolo(path: Path, split: str) -> Dataset:
         raise SurgeryError(
             f"{path} needs `names` and `{split}` entries to be a YOLO data set. Choose a split with --split."
         )
-    names = {
-        str(number): str(name) for number, name in (listed.items() if isinstance(listed, dict) else enumerate(listed))
-    }
-    places = [
-        _yolo_place(path, str(settings.get("path") or ""), str(one))
-        for one in (entry if isinstance(entry, list) else [entry])
-    ]
-    files = [
-        file
-        for place in places
-        for file in (images_under(place) if place.is_dir() else map(place.parent.joinpath, _lines(place)))
-    ]
+    numbered = listed.items() if isinstance(listed, dict) else enumerate(listed)
+    names = {str(number): str(name) for number, name in numbered}
+    entries = entry if isinstance(entry, list) else [entry]
+    places = [_yolo_place(path, str(settings.get("path") or ""), str(one)) for one in entries]
+    files = [file for place in places for file in _yolo_images(place)]
     pictures, problems = [], []
-    for picture in measured([Picture(file, number, 0, 0) for number, file in enumerate(files, 1)]):
+    for picture in with_true_sizes([Picture(file, number, 0, 0) for number, file in enumerate(files, 1)]):
         labels = _labels_for(picture.path).with_suffix(".txt")
         try:
             found = yolo_annotations_to_detections(
@@ -77,6 +70,11 @@ def _yolo_place(file: Path, root: str, entry: str) -> Path:
         if place.exists():
             return place
     raise SurgeryError(f"{file} lists {entry}, which is not beside it.")
+
+
+def _yolo_images(place: Path) -> list[Path]:
+    """The images in a folder, or those that a text file lists."""
+    return images_under(place) if place.is_dir() else [place.parent / line for line in _lines(place)]
 
 
 def _labels_for(path: Path) -> Path:
@@ -117,4 +115,4 @@ def read_voc(root: Path, listing: Path | None) -> Dataset:
             pictures.append(Picture(images.get(stem, folder / f"{stem}.jpg"), number, size[0], size[1], boxes))
     refuse_all(problems)
     labels = sorted({box.label for picture in pictures for box in picture.boxes})
-    return Dataset(listing or root, {name: number for number, name in enumerate(labels, 1)}, measured(pictures))
+    return Dataset(listing or root, {name: number for number, name in enumerate(labels, 1)}, with_true_sizes(pictures))

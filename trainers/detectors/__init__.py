@@ -1,1 +1,1 @@
-"""The promptable detectors. A module here names its `Detector` subclass as `DETECTOR`, and every command then has it."""
+"""Promptable detectors. A module here names its `Detector` subclass as `DETECTOR`, and every command then has it."""

@@ -40,17 +40,15 @@ def set_losses(
             cost = config.class_cost * class_cost[:, image].flatten(0, 1)[:, target.labels]
             cost += config.bbox_cost * torch.cdist(found, target.boxes, p=1)
             cost -= config.giou_cost * generalized_box_iou(corners(found), corners(target.boxes))
-            for layer, costs in enumerate(
-                cost.nan_to_num(1e6, 1e6, 1e6).view(layers, queries, len(target.labels)).cpu()
-            ):
+            by_layer = cost.nan_to_num(1e6, 1e6, 1e6).view(layers, queries, len(target.labels)).cpu()
+            for layer, costs in enumerate(by_layer):
                 query, box = linear_sum_assignment(costs)
                 assigned[layer, image, query], wanted[layer, image, query] = target.labels[box], target.boxes[box]
     count = max(1, sum(len(target.labels) for target in targets))
     found, wanted = boxes[assigned >= 0], wanted[assigned >= 0]
+    giou = generalized_box_iou_loss(corners(found), corners(wanted), "sum", 1e-12)
     return {
         "class": class_loss(assigned, count),
         "box": config.bbox_loss_coefficient * (found - wanted).abs().sum() / count,
-        "giou": config.giou_loss_coefficient
-        * generalized_box_iou_loss(corners(found), corners(wanted), "sum", 1e-12)
-        / count,
+        "giou": config.giou_loss_coefficient * giou / count,
     }

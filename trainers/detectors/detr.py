@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import weightsurgery as ws
-from trainers.data.dataset import OBJECT, plain
+from trainers.data.dataset import OBJECT, canonical_name
 from trainers.detectors.base import Detector, Features, padded
 from trainers.detectors.criterion import Target, set_losses
 from weightsurgery import SurgeryError
@@ -30,7 +30,9 @@ class Detr(Detector):
             model.config._attn_implementation = "eager"
         self._config = {"id2label": {str(row): name for row, name in model.config.id2label.items()}} | checkpoint.config
         self._rows: list[int | None] = []
+        """The head's row for each phrase of the prompt."""
         self._learnt: list[int] = []
+        """The rows that train, whose values are in `_learnt_rows`."""
         self._learnt_rows = torch.nn.Parameter(torch.empty(0))
 
     def stem_modules(self) -> list[torch.nn.Module]:
@@ -41,9 +43,9 @@ class Detr(Detector):
         features, _ = self.model.model.backbone(batch, torch.ones_like(batch[:, 0]))[-1]
         return [self.model.model.input_projection(features)[0]]
 
-    def ask(self, phrases: Sequence[str], *, learning: bool = False) -> list[str]:
-        own = {plain(name): row for name, row in used_rows(self._config).items()}
-        self._rows = [own.get(plain(phrase)) for phrase in phrases]
+    def set_prompt(self, phrases: Sequence[str], *, learning: bool = False) -> list[str]:
+        own = {canonical_name(name): row for name, row in used_rows(self._config).items()}
+        self._rows = [own.get(canonical_name(phrase)) for phrase in phrases]
         unknown = [phrase for phrase, row in zip(phrases, self._rows, strict=True) if row is None]
         if not learning:
             return unknown
@@ -53,18 +55,23 @@ class Detr(Detector):
                 f"{self.checkpoint.label} has {len(free)} unused class rows, too few for {', '.join(unknown)}. "
                 "Map classes to names that it knows with --prompt CLASS=NAME."
             )
-        self._config = with_labels(self._config, dict(zip(free, unknown, strict=False))) if unknown else self._config
-        self.ask(phrases)
+        if unknown:
+            self._config = with_labels(self._config, dict(zip(free, unknown, strict=False)))
+        self.set_prompt(phrases)
         self._learnt = sorted({*self._config.get(CLAIMED, ())} & set(self._rows))
         head = self._head()
         start = head[self._learnt].clone()
         # An unused row was trained never to fire. It starts as "object", or as the mean of the real classes.
-        model = head[own[OBJECT]] if OBJECT in own else head[list(own.values()) or slice(None)].mean(0)
-        start[[row in free for row in self._learnt]] = model
+        if OBJECT in own:
+            template = head[own[OBJECT]]
+        else:
+            real_classes = head[list(own.values())] if own else head
+            template = real_classes.mean(0)
+        start[[row in free for row in self._learnt]] = template
         self._learnt_rows = torch.nn.Parameter(start)
         return []
 
-    def known(self) -> list[str]:
+    def class_names(self) -> list[str]:
         return list(used_rows(self._config))
 
     def _head(self) -> Tensor:
@@ -74,22 +81,18 @@ class Detr(Detector):
 
     def _trained_head(self) -> Tensor:
         head = self._head()
-        return (
-            head.index_copy(0, torch.tensor(self._learnt, device=head.device), self._learnt_rows)
-            if self._learnt
-            else head
-        )
+        if not self._learnt:
+            return head
+        return head.index_copy(0, torch.tensor(self._learnt, device=head.device), self._learnt_rows)
 
     def head_parameters(self) -> list[torch.nn.Parameter]:
         return [self._learnt_rows] if self._learnt else []
 
-    def fold_head(self) -> dict[str, Tensor]:
+    def trained_head_tensors(self) -> dict[str, Tensor]:
+        if not self._learnt:
+            return {}
         head = self._trained_head().detach()
-        return (
-            {"class_labels_classifier.weight": head[:, :-1], "class_labels_classifier.bias": head[:, -1]}
-            if self._learnt
-            else {}
-        )
+        return {"class_labels_classifier.weight": head[:, :-1], "class_labels_classifier.bias": head[:, -1]}
 
     def side_files(self) -> dict[str, bytes]:
         files = super().side_files()
@@ -102,7 +105,8 @@ class Detr(Detector):
         core = self.model.model
         maps, mask = padded([features[0] for features in batch])
         places = core.position_embedding(shape=maps.shape, device=maps.device, dtype=maps.dtype, mask=mask)
-        places, real = places.flatten(2).transpose(1, 2), None if bool(mask.all()) else mask.flatten(1)
+        places = places.flatten(2).transpose(1, 2)
+        real = None if mask.all() else mask.flatten(1)
         memory = core.encoder(
             inputs_embeds=maps.flatten(2).mT.contiguous(), attention_mask=real, spatial_position_embeddings=places
         )

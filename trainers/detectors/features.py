@@ -14,7 +14,7 @@ from weightsurgery.toolkit import Destination, machine_memory
 
 
 class FeatureCache:
-    """In memory up to a quarter of the machine's; and in `folder` if one is given, where other runs find them too."""
+    """Keeps features in up to a quarter of the memory, and in `folder` if given, where other runs find them too."""
 
     def __init__(self, folder: Path | None = None) -> None:
         self.folder = folder
@@ -25,6 +25,7 @@ class FeatureCache:
         return key in self._kept or (self.folder is not None and (self.folder / f"{key}.safetensors").exists())
 
     def get(self, key: str, compute: Callable[[], Features], processes: int) -> Features:
+        """The features under `key`, computed if need be. So many `processes` share the memory."""
         if key in self._kept:
             return self._kept[key]
         file = self.folder / f"{key}.safetensors" if self.folder else None
@@ -41,7 +42,7 @@ class FeatureCache:
         return features
 
 
-class Stem:
+class CachedStem:
     """A detector's stem behind a cache. Keys cover the stem's weights, the image and all that is done to it."""
 
     def __init__(self, detector: Detector, runtime: Runtime, cache: FeatureCache | None) -> None:
@@ -49,12 +50,14 @@ class Stem:
         modules = torch.nn.ModuleList(detector.stem_modules())
         self._frozen = not any(parameter.requires_grad for parameter in modules.parameters())
         self._cache = cache if self._frozen else None
-        digest = hashlib.sha256(repr((detector.preparation, runtime.bf16)).encode())
-        for tensor in modules.state_dict().values() if self._cache else ():
-            digest.update(tensor.cpu().contiguous().numpy().data)
+        digest = hashlib.sha256(repr((detector.preprocessing, runtime.bf16)).encode())
+        if self._cache is not None:
+            for tensor in modules.state_dict().values():
+                digest.update(tensor.cpu().contiguous().numpy().data)
         self._salt = digest.hexdigest()
 
     def key(self, picture: Picture, style: object = None) -> str:
+        """The cache's key for a picture. `style` describes any restyling of it."""
         status = picture.path.stat()
         described = (
             self._salt,
@@ -70,7 +73,7 @@ class Stem:
         return self._cache is not None and key is not None and key in self._cache
 
     def features(self, key: str | None, pixels: torch.Tensor | None) -> Features:
-        """`pixels` may be None if `has(key)`. An image that changes each time has no key."""
+        """One image's features. `pixels` may be None if `has(key)`. An image that changes each time has no key."""
 
         def compute() -> Features:
             assert pixels is not None

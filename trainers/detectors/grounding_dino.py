@@ -14,7 +14,7 @@ from torch import Tensor
 from torchvision.ops import sigmoid_focal_loss
 
 import weightsurgery as ws
-from trainers.data.dataset import plain
+from trainers.data.dataset import canonical_name
 from trainers.detectors.base import Detector, Features, padded
 from trainers.detectors.criterion import Target, set_losses
 from trainers.models import build, preprocessor
@@ -47,10 +47,13 @@ class GroundingDino(Detector):
         levels = self.model.model.backbone.conv_encoder(pixels[None], torch.ones_like(pixels[:1]))
         return [features[0] for features, _ in levels]
 
-    def ask(self, phrases: Sequence[str], *, learning: bool = False) -> list[str]:
+    def set_prompt(self, phrases: Sequence[str], *, learning: bool = False) -> list[str]:
         tokenizer, limit = self._tokenizer, self.model.config.max_text_len
         # A full stop or question mark ends a phrase, so "st. bernard" would be two.
-        pieces = [tokenizer.encode(re.sub(r"[.?]", " ", plain(phrase)), add_special_tokens=False) for phrase in phrases]
+        pieces = [
+            tokenizer.encode(re.sub(r"[.?]", " ", canonical_name(phrase)), add_special_tokens=False)
+            for phrase in phrases
+        ]
         for phrase, piece in zip(phrases, pieces, strict=True):
             if not piece or pieces.count(piece) > 1:
                 raise SurgeryError(
@@ -76,7 +79,9 @@ class GroundingDino(Detector):
         text = self._text
         if text is None:
             text = encode(*(each[:1] for each in inputs), **options).last_hidden_state
-            self._text = None if any(p.requires_grad for p in self.model.model.text_backbone.parameters()) else text
+            is_frozen = not any(each.requires_grad for each in self.model.model.text_backbone.parameters())
+            if is_frozen:
+                self._text = text
         return transformers.modeling_outputs.BaseModelOutput(last_hidden_state=text.expand(len(inputs[0]), -1, -1))
 
     def _forward(self, batch: Sequence[Features], *, every_layer: bool) -> tuple[Tensor, Tensor]:
@@ -85,8 +90,8 @@ class GroundingDino(Detector):
         levels = [padded(maps) for maps in zip(*batch, strict=True)]
         mask, ids = levels[0][1], self._ids.expand(len(batch), -1)
         with (
-            _standing_in(core.backbone.conv_encoder, lambda *_: levels),
-            _standing_in(core.text_backbone, self._encode_text),
+            _patched_forward(core.backbone.conv_encoder, lambda *_: levels),
+            _patched_forward(core.text_backbone, self._encode_text),
         ):
             # Past the backbone, only the pixels' mask is used, and the finest level's mask does as well.
             output = core(pixel_values=levels[0][0], pixel_mask=mask, input_ids=ids, return_dict=True)
@@ -129,7 +134,7 @@ class GroundingDino(Detector):
 
 
 @contextlib.contextmanager
-def _standing_in(module: Any, forward: Callable[..., Any]) -> Iterator[None]:
+def _patched_forward(module: Any, forward: Callable[..., Any]) -> Iterator[None]:
     """Have a module call `forward(its own forward, ...)` for a while."""
     own = module.forward
     module.forward = lambda *inputs, **options: forward(own, *inputs, **options)

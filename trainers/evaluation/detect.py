@@ -10,10 +10,10 @@ from PIL import Image, ImageDraw, ImageFont
 
 import weightsurgery as ws
 from trainers.data.dataset import phrases_for
-from trainers.data.images import decode, relative_names, unlabelled
-from trainers.evaluation.evaluate import as_trained, open_predictor
-from trainers.evaluation.metrics import Found
-from trainers.evaluation.predictor import Inference
+from trainers.data.images import decode, find_pictures, relative_names
+from trainers.evaluation.evaluate import open_predictor, with_recorded_classes
+from trainers.evaluation.metrics import Detections
+from trainers.evaluation.predictor import InferenceSettings
 from weightsurgery import SurgeryError
 from weightsurgery.toolkit import (
     Destination,
@@ -42,24 +42,27 @@ def detect(
 ) -> dict[str, list[Document]]:
     """Write each image with its boxes into `out`, beside `detections.json`, which is also returned."""
     expert = None if residual is None else ws.load_residual(residual)
-    classes, settings = as_trained(expert, classes, Inference.resolve(**flags))
-    pictures = unlabelled(images)
+    classes, settings = with_recorded_classes(expert, classes, InferenceSettings.resolve(**flags))
+    pictures = find_pictures(images)
     checkpoint = ws.open_model(model, over=over, residual=expert)
     destination = Destination(Path(out), is_folder=True, force=force).check(
         [*checkpoint.paths, *(picture.path for picture in pictures)]
     )
     predictor = open_predictor(checkpoint, settings)
-    classes = classes or predictor.known()
+    classes = classes or predictor.class_names()
     if not classes:
         raise SurgeryError(f"{checkpoint.label} finds whatever it is asked for. Name that with --class.")
-    unknown = predictor.ask(phrases_for(classes, settings.prompts))
+    unknown = predictor.set_prompt(phrases_for(classes, settings.prompts))
     refuse_all(
-        [f"{checkpoint.label} has no class {name!r}. Nearest: {nearest(name, predictor.known())}." for name in unknown]
+        [
+            f"{checkpoint.label} has no class {name!r}. Nearest: {nearest(name, predictor.class_names())}."
+            for name in unknown
+        ]
     )
     results = {}
     with destination.staged() as draft:
         for picture, name, found in zip(pictures, relative_names(pictures), predictor.predict(pictures), strict=True):
-            kept = Found(*(part[found.scores >= threshold] for part in found))
+            kept = Detections(*(part[found.scores >= threshold] for part in found))
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
             image = tinted(decode(picture), predictor.regions(picture)) if masks else decode(picture)
             drawn(image, kept, classes).save(draft / name, quality=92)
@@ -82,7 +85,7 @@ def tinted(image: Image.Image, regions: np.ndarray) -> Image.Image:
     return Image.fromarray((np.asarray(image) * (1 - share) + colours * share).astype(np.uint8))
 
 
-def drawn(image: Image.Image, found: Found, classes: Sequence[str]) -> Image.Image:
+def drawn(image: Image.Image, found: Detections, classes: Sequence[str]) -> Image.Image:
     canvas, thickness = ImageDraw.Draw(image), max(2, max(image.size) // 400)
     font = ImageFont.load_default(5 * thickness + 1)
     for index in found.scores.argsort():

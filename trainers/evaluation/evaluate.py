@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import weightsurgery as ws
-from trainers.data.dataset import OBJECT, Dataset, phrases_for, plain
+from trainers.data.dataset import OBJECT, Dataset, canonical_name, phrases_for
 from trainers.data.open import DataLike, open_dataset
 from trainers.detectors.features import FeatureCache
 from trainers.detectors.predictor import PromptedPredictor
-from trainers.evaluation.metrics import Evaluation, Found, coco_results, score
-from trainers.evaluation.predictor import Inference, Predictor
+from trainers.evaluation.metrics import Detections, Evaluation, coco_results, score
+from trainers.evaluation.predictor import InferenceSettings, Predictor
 from trainers.samo.predictor import SamoPredictor
 from weightsurgery import SurgeryError
 from weightsurgery.toolkit import Destination, ModelLike, PathLike, ResidualLike
@@ -33,11 +33,11 @@ def evaluate(
 ) -> Evaluation:
     """COCO metrics for `classes`: by default those that the residual was trained on, or all.
 
-    `flags` are `Inference`.
+    `flags` are `InferenceSettings`.
     """
     expert = None if residual is None else ws.load_residual(residual)
-    classes, settings = as_trained(expert, classes, Inference.resolve(**flags))
-    dataset = scored_part(open_dataset(data, split, purpose="val"), classes)
+    classes, settings = with_recorded_classes(expert, classes, InferenceSettings.resolve(**flags))
+    dataset = select_classes(open_dataset(data, split, purpose="val"), classes)
     checkpoint = ws.open_model(model, over=over, residual=expert)
     destination = Destination(Path(predictions), force=force) if predictions else None
     if destination:
@@ -49,27 +49,31 @@ def evaluate(
     return evaluation
 
 
-def open_predictor(checkpoint: ws.Model, settings: Inference, cache: FeatureCache | None = None) -> Predictor:
-    return (
-        SamoPredictor(checkpoint, settings) if is_samo(checkpoint) else PromptedPredictor(checkpoint, settings, cache)
-    )
+def open_predictor(checkpoint: ws.Model, settings: InferenceSettings, cache: FeatureCache | None = None) -> Predictor:
+    """The predictor for any of the project's detectors."""
+    if is_samo(checkpoint):
+        return SamoPredictor(checkpoint, settings)
+    return PromptedPredictor(checkpoint, settings, cache)
 
 
-def as_trained(
-    residual: ws.Residual | None, classes: Sequence[str], settings: Inference
-) -> tuple[Sequence[str], Inference]:
+def with_recorded_classes(
+    residual: ws.Residual | None, classes: Sequence[str], settings: InferenceSettings
+) -> tuple[Sequence[str], InferenceSettings]:
     """The classes and prompts that a class expert records, where the user gives none."""
     trained = residual.record.get("options", {}) if residual else {}
-    classes = [classes] if isinstance(classes, str) else classes or trained.get("classes", ())
-    wanted = set(map(plain, classes))
-    prompts = {name: phrase for name, phrase in trained.get("prompts", {}).items() if plain(name) in wanted}
+    if isinstance(classes, str):
+        classes = [classes]
+    classes = classes or trained.get("classes", ())
+    wanted = set(map(canonical_name, classes))
+    prompts = {name: phrase for name, phrase in trained.get("prompts", {}).items() if canonical_name(name) in wanted}
     return classes, settings.model_copy(update={"prompts": prompts | settings.prompts})
 
 
-def scored_part(data: Dataset, classes: Sequence[str]) -> Dataset:
+def select_classes(data: Dataset, classes: Sequence[str]) -> Dataset:
     """The data with only these classes. "object", unless the data has it, is what a domain expert learns."""
-    if list(map(plain, classes)) == [OBJECT] and OBJECT not in map(plain, data.classes):
-        data = data.relabelled(dict.fromkeys(data.frequent(), OBJECT))
+    asks_only_for_object = [canonical_name(name) for name in classes] == [OBJECT]
+    if asks_only_for_object and OBJECT not in map(canonical_name, data.classes):
+        data = data.relabelled(dict.fromkeys(data.commonest_classes(), OBJECT))
     elif classes:
         data = data.relabelled({name: name for name in data.find(classes)})
     if not data.box_counts():
@@ -79,8 +83,9 @@ def scored_part(data: Dataset, classes: Sequence[str]) -> Dataset:
     return data
 
 
-def measure(predictor: Predictor, data: Dataset, prompts: Mapping[str, str]) -> tuple[Evaluation, list[Found]]:
-    unknown = predictor.ask(phrases_for(list(data.classes), prompts))
+def measure(predictor: Predictor, data: Dataset, prompts: Mapping[str, str]) -> tuple[Evaluation, list[Detections]]:
+    """Run the predictor on the data: its scores, and each image's detections."""
+    unknown = predictor.set_prompt(phrases_for(list(data.classes), prompts))
     found = predictor.predict(data.pictures)
     note = (
         f"The model has no class {', '.join(unknown)}, and scores 0 there. --prompt CLASS=NAME asks for another name."

@@ -11,7 +11,7 @@ from trainers.data.dataset import Dataset
 from weightsurgery.toolkit import Document
 
 
-class Found(NamedTuple):
+class Detections(NamedTuple):
     """One image's detections."""
 
     corners: np.ndarray
@@ -22,7 +22,7 @@ class Found(NamedTuple):
 
 @dataclass(frozen=True)
 class Evaluation:
-    """In percent. A class with no box in the data has no score, and is left out of the means."""
+    """Scores in percent. A class with no box in the data has none, and is left out of the means."""
 
     classes: dict[str, Document]
     """AP and AP50 on all images, and under `holding` on the images that hold the class, as the ABRA paper reports."""
@@ -42,7 +42,7 @@ class Evaluation:
         return {**overall, "holding": holding, "images": self.images, "classes": self.classes, "notes": self.notes}
 
 
-def coco_results(data: Dataset, found: Sequence[Found]) -> list[Document]:
+def coco_results(data: Dataset, found: Sequence[Detections]) -> list[Document]:
     categories = list(data.classes.values())
     return [
         {
@@ -56,11 +56,11 @@ def coco_results(data: Dataset, found: Sequence[Found]) -> list[Document]:
     ]
 
 
-def score(data: Dataset, found: Sequence[Found]) -> Evaluation:
+def score(data: Dataset, found: Sequence[Detections]) -> Evaluation:
+    """Each class's AP and AP50, given the detections for each of the data's pictures."""
     # Ids may be text. Numbering them in their own order keeps COCO's way of breaking ties between equal scores.
-    rank = {
-        own: index for index, own in enumerate(sorted((p.id for p in data.pictures), key=lambda i: (str(type(i)), i)))
-    }
+    ids = sorted((picture.id for picture in data.pictures), key=lambda own: (str(type(own)), own))
+    rank = {own: index for index, own in enumerate(ids)}
     data = replace(data, pictures=[replace(picture, id=rank[picture.id] + 1) for picture in data.pictures])
     truth, results = COCO(data.as_coco()), coco_results(data, found)
     detections = truth.loadRes(results) if results else None
@@ -80,8 +80,7 @@ def score(data: Dataset, found: Sequence[Found]) -> Evaluation:
         holding = [p.id for p in data.pictures if any(box.label == name and not box.crowd for box in p.boxes)]
         own: Document = {"AP": None, "AP50": None, "holding": None}
         if holding:
-            own = precision(category, [picture.id for picture in data.pictures]) | {
-                "holding": precision(category, holding)
-            }
+            own = precision(category, [picture.id for picture in data.pictures])
+            own["holding"] = precision(category, holding)
         classes[name] = own | {"boxes": counts[name], "images": len(holding)}
     return Evaluation(classes, len(data.pictures))

@@ -9,8 +9,8 @@ from typing import Any
 import weightsurgery as ws
 from trainers.data.open import DataLike, open_dataset
 from trainers.detectors.features import FeatureCache
-from trainers.evaluation.evaluate import as_trained, measure, open_predictor, scored_part
-from trainers.evaluation.predictor import Inference
+from trainers.evaluation.evaluate import measure, open_predictor, select_classes, with_recorded_classes
+from trainers.evaluation.predictor import InferenceSettings
 from weightsurgery.toolkit import (
     Document,
     ModelLike,
@@ -68,8 +68,8 @@ def sweep(
     for scale in scales:
         finite_scale(scale)
     finetune = the_finetune(residual, tuned)
-    classes, settings = as_trained(finetune, classes, Inference.resolve(**flags))
-    dataset = scored_part(open_dataset(data, split, purpose="val"), classes)
+    classes, settings = with_recorded_classes(finetune, classes, InferenceSettings.resolve(**flags))
+    dataset = select_classes(open_dataset(data, split, purpose="val"), classes)
     old, new = (ws.open_model(model, over=over) for model in (source, target))
     if out is not None:
         model_destination(out, (*old.paths, *new.paths), is_folder=new.form == "folder", force=force)
@@ -80,7 +80,8 @@ def sweep(
         return {"source": old, "target": old if method == STAY else new, "scale": scale, "device": settings.device}
 
     for method in dict.fromkeys([STAY, *(methods or METHODS)]):
-        for scale in dict.fromkeys([1.0, *scales] if method == STAY else scales):
+        own_scales = [1.0, *scales] if method == STAY else scales
+        for scale in dict.fromkeys(own_scales):
             model = moved_model(METHODS[method], finetune, **arguments(method, scale), dtype="float32")
             scores, _ = measure(open_predictor(model, settings, cache), dataset, settings.prompts)
             candidates.append({"method": method, "scale": scale, "AP": scores.mean("AP"), "AP50": scores.mean("AP50")})

@@ -1,4 +1,4 @@
-"""Greedy completions of a batch of prompts, with the odds at each token."""
+"""Greedy completions of a batch of prompts, with the probabilities at each token."""
 
 import inspect
 from collections.abc import Callable
@@ -11,18 +11,21 @@ from torch.nn.utils.rnn import pad_sequence
 
 from weightsurgery import SurgeryError
 
-_KEPT = 32
+_TOP_K = 32
 
 
-class Answer(NamedTuple):
+class Completion(NamedTuple):
     tokens: list[int]
-    choices: Tensor
-    """For each token, the likeliest candidates; (tokens, kept)."""
-    odds: Tensor
+    top_tokens: Tensor
+    """For each token, the likeliest candidates; (tokens, k)."""
+    top_probs: Tensor
+    """Their probabilities."""
 
 
-def complete(model: Any, prompts: list[list[int]], most: int, is_finished: Callable[[list[int]], bool]) -> list[Answer]:
-    """A finished completion leaves the batch, which `generate` would carry to the end."""
+def complete(
+    model: Any, prompts: list[list[int]], max_new_tokens: int, is_finished: Callable[[list[int]], bool]
+) -> list[Completion]:
+    """Complete each prompt greedily. A finished one leaves the batch, where `generate` would carry it to the end."""
     ids, mask, positions = padded(prompts, model.device)
     active = list(range(len(prompts)))
     cache = transformers.DynamicCache(config=model.config)
@@ -33,12 +36,12 @@ def complete(model: Any, prompts: list[list[int]], most: int, is_finished: Calla
         raise SurgeryError(f"{type(model).__name__} cannot be the teacher: it does not take transformers' cache.")
     steps: list[list[tuple[Tensor, Tensor]]] = [[] for _ in prompts]
     tokens: list[list[int]] = [[] for _ in prompts]
-    for _ in range(most):
+    for _ in range(max_new_tokens):
         output = model(ids, attention_mask=mask, position_ids=positions, logits_to_keep=1, **{keyword: cache})
         logits = output.logits[:, -1].float()
-        odds, choices = logits.softmax(-1).topk(min(_KEPT, logits.shape[-1]))
-        for index, own, chances in zip(active, choices.cpu(), odds.cpu(), strict=True):
-            steps[index].append((own, chances))
+        top_probs, top_tokens = logits.softmax(-1).topk(min(_TOP_K, logits.shape[-1]))
+        for index, own, own_probs in zip(active, top_tokens.cpu(), top_probs.cpu(), strict=True):
+            steps[index].append((own, own_probs))
             tokens[index].append(int(own[0]))
         rows = [row for row, index in enumerate(active) if not is_finished(tokens[index])]
         if not rows:
@@ -46,10 +49,12 @@ def complete(model: Any, prompts: list[list[int]], most: int, is_finished: Calla
         going = torch.tensor(rows, device=model.device)
         if len(rows) < len(active):
             cache.reorder_cache(going)
-        active, ids, positions = [active[row] for row in rows], choices[going, :1], positions[going, -1:] + 1
+        active, ids, positions = [active[row] for row in rows], top_tokens[going, :1], positions[going, -1:] + 1
         mask = torch.nn.functional.pad(mask[going], (0, 1), value=1)
     stacked = [[torch.stack(part) for part in zip(*kept, strict=True)] for kept in steps]
-    return [Answer(own, choices, odds) for own, (choices, odds) in zip(tokens, stacked, strict=True)]
+    return [
+        Completion(own, top_tokens, top_probs) for own, (top_tokens, top_probs) in zip(tokens, stacked, strict=True)
+    ]
 
 
 def padded(rows: list[list[int]], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:

@@ -11,15 +11,15 @@ import torch
 import weightsurgery as ws
 from trainers.abra.settings import ClassSettings
 from trainers.abra.task import DetectionTask
-from trainers.data.dataset import Box, Dataset, phrases_for, plain
-from trainers.data.images import unlabelled
+from trainers.data.dataset import Box, Dataset, canonical_name, phrases_for
+from trainers.data.images import find_pictures
 from trainers.detectors.features import FeatureCache
 from trainers.detectors.predictor import PromptedPredictor
-from trainers.evaluation.evaluate import as_trained, open_predictor
-from trainers.evaluation.metrics import score
-from trainers.evaluation.predictor import Inference, Predictor
+from trainers.evaluation.evaluate import open_predictor, with_recorded_classes
+from trainers.evaluation.metrics import Detections, score
+from trainers.evaluation.predictor import InferenceSettings, Predictor
 from trainers.loop import Task
-from trainers.refine.lesson import Lesson
+from trainers.refine.distiller import Distiller
 from trainers.refine.lora import adaptable_layers
 from trainers.refine.settings import RefineSettings
 from trainers.runtime import Runtime
@@ -29,34 +29,27 @@ from weightsurgery import SurgeryError
 from weightsurgery.toolkit import Files
 
 
-class DetectionLesson(Lesson):
+class DetectionDistiller(Distiller):
     agreement_means = "AP50 against the teacher's boxes"
 
     def __init__(self, samples: Path, settings: RefineSettings, runtime: Runtime, finetune: ws.Residual) -> None:
         super().__init__(samples, settings, runtime)
-        self.samples, self._folder = unlabelled([samples]), samples
-        running = Inference(
+        self.samples, self._folder = find_pictures([samples]), samples
+        running = InferenceSettings(
             device=settings.device, precision="bf16" if runtime.bf16 else "fp32", image_size=settings.image_size
         )
-        self._classes, self._inference = as_trained(finetune, settings.classes, running)
+        self._classes, self._inference = with_recorded_classes(finetune, settings.classes, running)
 
-    def ask_teacher(self, teacher: ws.Model) -> None:
+    def run_teacher(self, teacher: ws.Model) -> None:
         predictor = open_predictor(teacher, self._inference)
-        self._classes = self._classes or predictor.known()
+        self._classes = self._classes or predictor.class_names()
         self._phrases = phrases_for(self._classes, self._inference.prompts)
-        if not self._classes or predictor.ask(self._phrases):
+        if not self._classes or predictor.set_prompt(self._phrases):
             raise SurgeryError(
                 f"Name the classes to move with --class. They must be ones that {teacher.label} detects."
             )
-        pictures = []
-        for picture, found in zip(self.samples, predictor.predict(self.samples), strict=True):
-            boxes = zip(
-                *(part[found.scores >= self.settings.threshold].tolist() for part in (found.labels, found.corners)),
-                strict=True,
-            )
-            pictures.append(
-                replace(picture, boxes=tuple(Box(self._classes[label], tuple(corners)) for label, corners in boxes))
-            )
+        pairs = zip(self.samples, predictor.predict(self.samples), strict=True)
+        pictures = [replace(picture, boxes=self._pseudo_labels(found)) for picture, found in pairs]
         self._data = Dataset(self._folder, {name: number for number, name in enumerate(self._classes, 1)}, pictures)
         if not self._data.box_counts():
             raise SurgeryError(
@@ -64,25 +57,32 @@ class DetectionLesson(Lesson):
                 "--threshold."
             )
 
-    def enrol(self, student: ws.Model) -> None:
+    def _pseudo_labels(self, found: Detections) -> tuple[Box, ...]:
+        confident = found.scores >= self.settings.threshold
+        boxes = zip(found.labels[confident].tolist(), found.corners[confident].tolist(), strict=True)
+        return tuple(Box(self._classes[label], tuple(corners)) for label, corners in boxes)
+
+    def load_student(self, student: ws.Model) -> None:
         self._predictor: Predictor = open_predictor(student, self._inference, FeatureCache())
         self._task: Task[Any]
         if isinstance(self._predictor, PromptedPredictor):
             detector, stem = self._predictor.detector, self._predictor.stem
-            detector.ask(self._phrases, learning=True)
-            self.model, self._task = detector.model, DetectionTask(detector, stem, self._data, [], ClassSettings())
+            detector.set_prompt(self._phrases, learning=True)
+            self.student, self._task = detector.model, DetectionTask(detector, stem, self._data, [], ClassSettings())
         elif isinstance(self._predictor, SamoPredictor):
-            self.model = self._predictor.network.requires_grad_(False)
-            if self.model.experts or self._predictor.ask(self._phrases):
+            self.student = self._predictor.network.requires_grad_(False)
+            if self.student.experts or self._predictor.set_prompt(self._phrases):
                 raise SurgeryError(
                     f"{student.label} must be a plain detector with the classes {', '.join(self._classes)}."
                 )
-            own = {plain(name): name for name in self._predictor.known()}
-            names = {name: own[plain(phrase)] for name, phrase in zip(self._classes, self._phrases, strict=True)}
-            self._task = SourceTask(self.model, self._data.relabelled(names), self.runtime.device)
+            own = {canonical_name(name): name for name in self._predictor.class_names()}
+            names = {
+                name: own[canonical_name(phrase)] for name, phrase in zip(self._classes, self._phrases, strict=True)
+            }
+            self._task = SourceTask(self.student, self._data.relabelled(names), self.runtime.device)
 
     def layers(self) -> list[str]:
-        names = list(adaptable_layers(self.model))
+        names = list(adaptable_layers(self.student))
         if isinstance(self._predictor, PromptedPredictor):
             return [name for name in names if self._predictor.detector.adapts(f"{name}.weight")]
         return names
@@ -91,7 +91,7 @@ class DetectionLesson(Lesson):
         return self._predictor.detector.head_parameters() if isinstance(self._predictor, PromptedPredictor) else []
 
     def head(self) -> dict[str, torch.Tensor]:
-        return self._predictor.detector.fold_head() if isinstance(self._predictor, PromptedPredictor) else {}
+        return self._predictor.detector.trained_head_tensors() if isinstance(self._predictor, PromptedPredictor) else {}
 
     def side_files(self) -> Files | None:
         return self._predictor.detector.side_files() if isinstance(self._predictor, PromptedPredictor) else None
@@ -104,11 +104,14 @@ class DetectionLesson(Lesson):
         return int(self.samples[index].height > self.samples[index].width)
 
     def losses(self, indices: Sequence[int]) -> Mapping[str, torch.Tensor]:
-        self.model.train(isinstance(self._predictor, SamoPredictor))  # torchvision gives losses only in training mode.
-        return self._task.losses(self._task.load(list(indices), np.random.default_rng(int(torch.randint(1 << 62, ())))))
+        self.student.train(
+            isinstance(self._predictor, SamoPredictor)
+        )  # torchvision gives losses only in training mode.
+        rng = np.random.default_rng(int(torch.randint(1 << 62, ())))
+        return self._task.losses(self._task.load(list(indices), rng))
 
-    def mark(self, indices: Sequence[int]) -> tuple[float, float]:
-        self.model.eval()
+    def evaluate(self, indices: Sequence[int]) -> tuple[float, float]:
+        self.student.eval()
         held = replace(self._data, pictures=[self._data.pictures[index] for index in indices])
         if not held.box_counts():
             raise SurgeryError("The teacher finds nothing in the held-out images. Add images, or lower --threshold.")

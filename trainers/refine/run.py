@@ -11,15 +11,15 @@ import torch
 
 import weightsurgery as ws
 from trainers.detectors.registry import is_detector
-from trainers.loop import FREE_SETTINGS, Run
-from trainers.refine.classifier import ClassifierLesson
-from trainers.refine.detection import DetectionLesson
-from trainers.refine.distil import Distillation
-from trainers.refine.language import LanguageLesson
-from trainers.refine.lesson import Lesson
+from trainers.loop import RUNTIME_ONLY_SETTINGS, Run
+from trainers.refine.classifier import ClassifierDistiller
+from trainers.refine.detection import DetectionDistiller
+from trainers.refine.distiller import Distiller
+from trainers.refine.language import LanguageDistiller
 from trainers.refine.lora import Lora
 from trainers.refine.settings import RefineSettings
-from trainers.result import Training
+from trainers.refine.task import DistillationTask
+from trainers.result import TrainingResult
 from trainers.runtime import Runtime
 from weightsurgery import SurgeryError
 from weightsurgery.toolkit import (
@@ -54,7 +54,7 @@ def refine(
     config: PathLike | None = None,
     force: bool = False,
     **flags: Any,
-) -> Training:
+) -> TrainingResult:
     """Teach the target what the tuned source does on the samples. `flags` are `RefineSettings`.
 
     `emit` defaults to a residual if `out` ends in .safetensors, and to a checkpoint otherwise.
@@ -71,20 +71,20 @@ def refine(
     runtime = Runtime(settings)
 
     teacher = moved_model(ws.analogy, finetune, source=old, target=old, dtype="float32", device=runtime.device_name)
-    lesson = _lesson_for(teacher, samples, settings, runtime, finetune)
-    if len(lesson.samples) < _FEWEST_SAMPLES:
+    distiller = _distiller_for(teacher, samples, settings, runtime, finetune)
+    if len(distiller.samples) < _FEWEST_SAMPLES:
         raise SurgeryError(
-            f"{samples} has {len(lesson.samples)} different samples. It takes {_FEWEST_SAMPLES}, and hundreds "
+            f"{samples} has {len(distiller.samples)} different samples. It takes {_FEWEST_SAMPLES}, and hundreds "
             "work far better."
         )
-    settings = settings.sized_for(len(lesson.samples))
+    settings = settings.sized_for(len(distiller.samples))
     inputs = {"source": old.identity, "target": new.identity, "finetune": finetune.origin.identity}
-    inputs["samples"] = _samples_identity(samples, lesson)
+    inputs["samples"] = _samples_identity(samples, distiller)
     run = Run(out, settings, runtime, {**inputs, "emit": emit}, force=force)
     teleported_files = _teleported_side_files(finetune, old, new)
-    lesson.admit(replace(new, files=teleported_files or new.files))
+    distiller.check_student(replace(new, files=teleported_files or new.files))
     with torch.no_grad(), runtime.autocast():
-        lesson.ask_teacher(teacher)
+        distiller.run_teacher(teacher)
     del teacher
     gc.collect()
 
@@ -94,11 +94,11 @@ def refine(
         if emit == "peft" and start.kind != "lora":  # The student must be what the adapter will hold.
             start = low_rank_residual(start, base=new, rank=4 * settings.rank, device=runtime.device_name)
     torch.manual_seed(settings.seed)
-    lesson.enrol(ws.open_model(new, residual=start))
-    lora = Lora(lesson.model, lesson.layers(), settings.rank)
-    task = Distillation(lesson, lora)
+    distiller.load_student(ws.open_model(new, residual=start))
+    lora = Lora(distiller.student, distiller.layers(), settings.rank)
+    task = DistillationTask(distiller, lora)
     trained = run.train(task)
-    task.keep_best()
+    task.restore_best()
     if start is None and not lora.changed_layers():
         run.finish()
         raise SurgeryError(
@@ -107,14 +107,14 @@ def refine(
         )
 
     if runtime.rank == 0:
-        options = settings.model_dump(mode="json", exclude=FREE_SETTINGS) | lesson.recorded()
+        options = settings.model_dump(mode="json", exclude=RUNTIME_ONLY_SETTINGS) | distiller.recorded()
         with lora.as_residual() as adapter:
             ws.save_trained(
                 new,
                 start=start,
                 residual=adapter,
-                tensors=lesson.head(),
-                files=lesson.side_files(),
+                tensors=distiller.head(),
+                files=distiller.side_files(),
                 name=finetune.name,
                 record=record("refine", options, inputs),
                 out=out,
@@ -124,37 +124,37 @@ def refine(
     run.finish()
     details = {
         "start": "zero" if start is None else "teleport",
-        "held_out": len(task.held),
-        "agreement_before": round(task.before, 4),
-        "agreement_after": round(task.after, 4),
-        "agreement_means": lesson.agreement_means,
+        "held_out": len(task.held_out),
+        "agreement_before": round(task.agreement_before, 4),
+        "agreement_after": round(task.best_agreement, 4),
+        "agreement_means": distiller.agreement_means,
     }
-    return Training(out, trained, details, tuple(lesson.notes))
+    return TrainingResult(out, trained, details, tuple(distiller.notes))
 
 
-def _lesson_for(
+def _distiller_for(
     teacher: ws.Model, samples: Path, settings: RefineSettings, runtime: Runtime, finetune: ws.Residual
-) -> Lesson:
+) -> Distiller:
     kind = " ".join(teacher.config.get("architectures") or ())
     if is_samo(teacher) or is_detector(teacher) or "ObjectDetection" in kind:
-        return DetectionLesson(samples, settings, runtime, finetune)
+        return DetectionDistiller(samples, settings, runtime, finetune)
     if "ImageClassification" in kind:
-        return ClassifierLesson(samples, settings, runtime, of_images=True)
+        return ClassifierDistiller(samples, settings, runtime, of_images=True)
     # An adapter brings its head, but leaves the base's class in the config.
     has_class_head = any(name.startswith(("classifier.", "score.")) for name in teacher.tensors)
     if "SequenceClassification" in kind or has_class_head:
-        return ClassifierLesson(samples, settings, runtime, of_images=samples.is_dir())
+        return ClassifierDistiller(samples, settings, runtime, of_images=samples.is_dir())
     if "CausalLM" in kind or "LMHead" in kind:
-        return LanguageLesson(samples, settings, runtime)
+        return LanguageDistiller(samples, settings, runtime)
     raise SurgeryError(
         f"{teacher.label} is {'a ' + kind if kind else 'of no known class'}. `ws refine` moves causal language models, "
         "text and image classifiers, and detectors, each as a folder with its config."
     )
 
 
-def _samples_identity(path: Path, lesson: Lesson) -> Document:
+def _samples_identity(path: Path, distiller: Distiller) -> Document:
     """The samples' name and a fingerprint of their texts, or of their images' file names."""
-    listing = repr([sample.path.name if hasattr(sample, "path") else sample for sample in lesson.samples])
+    listing = repr([sample.path.name if hasattr(sample, "path") else sample for sample in distiller.samples])
     return {"name": path.name, "fingerprint": hashlib.sha256(os.fsencode(listing)).hexdigest()[:16]}
 
 

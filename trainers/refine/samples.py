@@ -11,7 +11,7 @@ Sample = str | list[dict[str, str]]
 
 
 def read_samples(path: Path) -> list[Sample]:
-    """Without repeats, which would otherwise lie on both sides of the hold-out."""
+    """The file's samples without repeats, which would otherwise lie on both sides of the hold-out."""
     if path.suffix.lower() in (".csv", ".tsv", ".parquet", ".xlsx") or path.is_dir():
         raise SurgeryError(
             f"{path} must be JSON Lines of `prompt`, `text` or `messages`, or text with one sample a line."
@@ -21,7 +21,8 @@ def read_samples(path: Path) -> list[Sample]:
     except UnicodeDecodeError:
         raise SurgeryError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     lines = {number: line for number, line in enumerate(text.replace("\r\n", "\n").split("\n"), 1) if line.strip()}
-    if path.suffix.lower() not in (".jsonl", ".json", ".ndjson") and not text.lstrip().startswith('{"'):
+    is_json_lines = path.suffix.lower() in (".jsonl", ".json", ".ndjson") or text.lstrip().startswith('{"')
+    if not is_json_lines:
         return list(dict.fromkeys(lines.values()))
     samples, problems = {}, []
     for number, line in lines.items():
@@ -41,11 +42,13 @@ def _sample(record: object) -> Sample:
     (sample,) = given
     if isinstance(sample, str) and sample.strip():
         return sample
-    if isinstance(sample, list) and all(
-        isinstance(turn, dict) and all(isinstance(turn.get(key), str) for key in ("role", "content")) for turn in sample
-    ):
+    if isinstance(sample, list) and all(map(_is_message, sample)):
         while sample and sample[-1]["role"] == "assistant":  # The teacher writes the answer.
             sample = sample[:-1]
         if sample:
             return sample
     raise ValueError("it is empty, or is neither text nor a list of `role` and `content`")
+
+
+def _is_message(turn: object) -> bool:
+    return isinstance(turn, dict) and all(isinstance(turn.get(key), str) for key in ("role", "content"))

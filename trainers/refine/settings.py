@@ -2,10 +2,10 @@
 
 from pydantic import Field
 
-from trainers.config import Precision, Schedule
+from trainers.config import Precision, TrainingSettings
 
 
-class RefineSettings(Schedule, frozen=True):
+class RefineSettings(TrainingSettings, frozen=True):
     rank: int = Field(default=16, ge=1)
     batch_size: int = Field(default=8, ge=1)
     lr: float = Field(default=1e-3, gt=0)

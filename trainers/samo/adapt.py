@@ -13,11 +13,11 @@ from pydantic import Field
 from torchvision.models.detection.image_list import ImageList
 
 import weightsurgery as ws
-from trainers.config import Schedule
+from trainers.config import TrainingSettings
 from trainers.data.dataset import Dataset, Picture
-from trainers.data.images import decode, unlabelled
-from trainers.loop import FREE_SETTINGS, Run, Task
-from trainers.result import Training
+from trainers.data.images import decode, find_pictures
+from trainers.loop import RUNTIME_ONLY_SETTINGS, Run, Task
+from trainers.result import TrainingResult
 from trainers.runtime import Runtime
 from trainers.samo.augment import strong
 from trainers.samo.files import as_input, load_network, mirrored, save_network
@@ -27,8 +27,11 @@ from weightsurgery import SurgeryError
 from weightsurgery.toolkit import Destination, ModelLike, PathLike, record
 from weightsurgery.toolkit.samo import Interval, Units, architecture_of, expanded
 
+_FEW_PSEUDO_LABELS = 0.5
+"""Per image. An expert with fewer gets a note."""
 
-class SamoSettings(Schedule, frozen=True):
+
+class SamoSettings(TrainingSettings, frozen=True):
     experts: int = Field(default=2, ge=1)
     split_at: Literal["layer1", "layer2", "layer3"] = "layer2"
     intervals: tuple[Interval, ...] | None = None
@@ -55,6 +58,8 @@ class SamoSettings(Schedule, frozen=True):
 
 
 class View(NamedTuple):
+    """One image, weakly augmented for the teacher and strongly for the student."""
+
     index: int  # type: ignore[assignment]
     flipped: bool
     weak: torch.Tensor
@@ -67,35 +72,31 @@ class SamoTask(Task[list[View]]):
     optimiser = torch.optim.Adam
 
     def __init__(self, base: Network, student: Network, pictures: Sequence[Picture], settings: SamoSettings) -> None:
-        self.base, self.student, self.teacher = (
-            base.requires_grad_(False),
-            student.train(),
-            copy.deepcopy(student).eval(),
-        )
-        self.teacher.requires_grad_(False).roi_heads.nms_thresh = settings.nms
+        self.base = base.requires_grad_(False)
+        self.student = student.train()
+        self.teacher = copy.deepcopy(student).eval().requires_grad_(False)
+        self.teacher.roi_heads.nms_thresh = settings.nms
         self.base.roi_heads.nms_thresh = settings.nms
         self._pictures, self._settings, self.count = pictures, settings, len(pictures)
         self._device = next(student.parameters()).device
         self.scores = settings.lowest_scores()
-        self._spectrum: dict[int, Boxes] = {}
-        self.labelled = torch.zeros(settings.experts + 1)
+        self._base_detections: dict[int, Boxes] = {}
+        self.label_counts = torch.zeros(settings.experts + 1)
         """The pseudo-labels that each expert has had, and last the images."""
 
-    def groups(self) -> list[tuple[list[torch.nn.Parameter], float]]:
+    def parameter_groups(self) -> list[tuple[list[torch.nn.Parameter], float]]:
         named = dict(self.student.named_parameters())
         gate = [named.pop(name) for name in list(named) if name.startswith("gate.")]
         return [(list(named.values()), 1.0), (gate, self._settings.gate_lr / self._settings.lr)]
 
     def state(self) -> list[torch.Tensor]:
-        return [*self.teacher.parameters(), self.labelled]
+        return [*self.teacher.parameters(), self.label_counts]
 
     def load(self, indices: list[int], rng: np.random.Generator) -> list[View]:
         views = []
         for index in indices:
-            image, flipped = (
-                as_input(decode(self._pictures[index]), self.base.architecture.image_size),
-                rng.random() < 0.5,
-            )
+            image = as_input(decode(self._pictures[index]), self.base.architecture.image_size)
+            flipped = rng.random() < 0.5
             weak = image.flip(2) if flipped else image
             views.append(View(index, flipped, weak, strong(weak, rng)))
         return views
@@ -103,36 +104,38 @@ class SamoTask(Task[list[View]]):
     def losses(self, batch: list[View]) -> Mapping[str, torch.Tensor]:
         student, teacher = self.student, self.teacher
         with torch.no_grad():
-            seen, perceived = teacher.shared([view.weak.to(self._device) for view in batch])
-            found = teacher.detections(seen, teacher.features(seen, perceived))
+            teacher_images, teacher_shared = teacher.shared([view.weak.to(self._device) for view in batch])
+            found = teacher.detections(teacher_images, teacher.features(teacher_images, teacher_shared))
         images, shared = student.shared([view.strong.to(self._device) for view in batch])
         losses = {}
-        self.labelled[-1] += len(batch)
+        self.label_counts[-1] += len(batch)
         for expert, lowest in enumerate(self.scores):
             labels = [pseudo_labels(each, lowest, self._settings.uncertain) for each in found]
-            self.labelled[expert] += sum(len(each["labels"]) for each in labels)
+            self.label_counts[expert] += sum(len(each["labels"]) for each in labels)
             # An image without pseudo-labels would teach that all of it is background.
             kept = [index for index, each in enumerate(labels) if len(each["labels"])]
             if kept:
                 own = ImageList(images.tensors[kept], [images.image_sizes[index] for index in kept])
-                with _frozen(*((student.rpn, student.roi_heads) if expert else ())):
-                    features = student.experts[expert]((shared.detach() if expert else shared)[kept])
-                    losses[f"expert_{expert}"] = torch.stack(
-                        [*student.losses(own, features, [labels[i] for i in kept]).values()]
-                    ).sum()
+                losses[f"expert_{expert}"] = self._expert_loss(expert, own, shared[kept], [labels[i] for i in kept])
         if student.gate is not None:
-            targets = torch.stack([self._gate_target(view, grid_of(seen)) for view in batch])
-            losses["gate"] = dice_loss(student.gate(perceived, grid_of(seen)), targets)
+            targets = torch.stack([self._gate_target(view, grid_of(teacher_images)) for view in batch])
+            losses["gate"] = dice_loss(student.gate(teacher_shared, grid_of(teacher_images)), targets)
         return losses
+
+    def _expert_loss(self, expert: int, images: ImageList, shared: torch.Tensor, labels: list[Boxes]) -> torch.Tensor:
+        """One expert's detection loss. Only expert 0 trains the shared modules."""
+        student, trains_shared = self.student, expert == 0
+        with contextlib.nullcontext() if trains_shared else _frozen(student.rpn, student.roi_heads):
+            features = student.experts[expert](shared if trains_shared else shared.detach())
+            return torch.stack([*student.losses(images, features, labels).values()]).sum()
 
     def _gate_target(self, view: View, grid: tuple[int, int]) -> torch.Tensor:
         """The base detector never changes, so it sees each image once."""
-        if view.index not in self._spectrum:
+        if view.index not in self._base_detections:
+            unflipped = view.weak.flip(2) if view.flipped else view.weak
             with torch.no_grad():
-                (self._spectrum[view.index],) = self.base(
-                    [(view.weak.flip(2) if view.flipped else view.weak).to(self._device)]
-                )
-        boxes, scores = (self._spectrum[view.index][key] for key in ("boxes", "scores"))
+                (self._base_detections[view.index],) = self.base([unflipped.to(self._device)])
+        boxes, scores = (self._base_detections[view.index][key] for key in ("boxes", "scores"))
         assert self.student.architecture.units is not None
         intervals = self.student.architecture.units.intervals
         return gate_targets(mirrored(boxes, view.weak.shape[2]) if view.flipped else boxes, scores, intervals, grid)
@@ -145,6 +148,7 @@ class SamoTask(Task[list[View]]):
 
 
 def pseudo_labels(found: Boxes, lowest: float, uncertain: float | None) -> Boxes:
+    """The detections from the score `lowest` up as labels, and those from `uncertain` up to it as uncertain boxes."""
     sure = found["scores"] >= lowest
     unsure = ~sure & (found["scores"] >= (lowest if uncertain is None else uncertain))
     return {"boxes": found["boxes"][sure], "labels": found["labels"][sure], "uncertain": found["boxes"][unsure]}
@@ -175,35 +179,34 @@ def train_samo(
     config: PathLike | None = None,
     force: bool = False,
     **flags: Any,
-) -> Training:
+) -> TrainingResult:
     """Adapt a base detector without labels or source data, and save the teacher. `flags` are `SamoSettings`."""
     settings, base = SamoSettings.resolve(config, **flags), ws.open_model(model)
-    classes, destination = architecture_of(base).classes, Destination(Path(out), force=force).check(base.paths)
+    classes = architecture_of(base).classes
+    destination = Destination(Path(out), force=force).check(base.paths)
     places = images if isinstance(images, Sequence) and not isinstance(images, str) else [images]
-    pictures, runtime = unlabelled(places), Runtime(settings)
+    pictures, runtime = find_pictures(places), Runtime(settings)
     inputs = {"model": base.identity, "images": Dataset(Path("images"), {}, pictures).identity}
-    run, task = (
-        Run(Path(out), settings, runtime, inputs, force=force),
-        samo_task(base, pictures, settings, runtime.device),
-    )
+    run = Run(Path(out), settings, runtime, inputs, force=force)
+    task = samo_task(base, pictures, settings, runtime.device)
     trained = run.train(task)
     if runtime.rank == 0:
         save_network(
             task.teacher,
-            record("train samo", settings.model_dump(mode="json", exclude=FREE_SETTINGS), inputs),
+            record("train samo", settings.model_dump(mode="json", exclude=RUNTIME_ONLY_SETTINGS), inputs),
             destination,
         )
     run.finish()
-    rates = (task.labelled[:-1] / task.labelled[-1]).tolist()
+    rates = (task.label_counts[:-1] / task.label_counts[-1]).tolist()
     notes = tuple(
         f"Expert {expert} had only {rate:.2f} pseudo-labels an image at a score of {lowest:g}, and learns to take what "
         "they miss for background. Compare with the base detector, and lower `scores` and `intervals`."
         for expert, (rate, lowest) in enumerate(zip(rates, task.scores, strict=True))
-        if rate < 0.5
+        if rate < _FEW_PSEUDO_LABELS
     )
     details = {
         "classes": list(classes),
         "images": len(pictures),
         "pseudo_labels_per_image": [round(rate, 2) for rate in rates],
     }
-    return Training(Path(out), trained, details, notes)
+    return TrainingResult(Path(out), trained, details, notes)

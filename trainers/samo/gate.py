@@ -52,9 +52,9 @@ def gate_targets(boxes: Tensor, scores: Tensor, intervals: Sequence[Interval], g
     y, x = ((torch.arange(length, device=boxes.device) + 0.5) * 16 for length in grid)
     # A box smaller than a cell still claims the cell that it lies in.
     centre, half = (boxes[:, :2] + boxes[:, 2:]) / 2, ((boxes[:, 2:] - boxes[:, :2]) / 2).clamp(min=8)
-    covers = ((y - centre[:, 1:]).abs() <= half[:, 1:])[:, :, None] & ((x - centre[:, :1]).abs() <= half[:, :1])[
-        :, None
-    ]
+    in_rows = (y - centre[:, 1:]).abs() <= half[:, 1:]
+    in_columns = (x - centre[:, :1]).abs() <= half[:, :1]
+    covers = in_rows[:, :, None] & in_columns[:, None]
     regions = torch.stack([covers[(scores >= low) & (scores < high)].any(0) for low, high in intervals])
     return regions & (regions.cumsum(0) == 1)
 
@@ -64,5 +64,6 @@ def dice_loss(probabilities: Tensor, targets: Tensor) -> Tensor:
 
     Adding one keeps an empty target defined.
     """
-    overlap, total = ((part).sum((0, 2, 3)) for part in (probabilities * targets, probabilities**2 + targets))
+    overlap = (probabilities * targets).sum((0, 2, 3))
+    total = (probabilities**2 + targets).sum((0, 2, 3))
     return (1 - (2 * overlap + 1) / (total + 1)).mean()

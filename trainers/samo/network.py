@@ -84,9 +84,13 @@ class Network(nn.Module):
         self.architecture, units, detector = architecture, architecture.units, plain_detector(architecture, network)
         cut = STAGES.index(units.split) if units else len(STAGES)
         self.backbone = detector.backbone[:cut]
-        self.experts = nn.ModuleList(copy.deepcopy(detector.backbone[cut:]) for _ in range(units.count if units else 0))
-        first = next((layer for layer in self.experts.modules() if isinstance(layer, nn.Conv2d)), None)
-        self.gate = Gate(first.in_channels, units.count) if first and units and units.count > 1 else None
+        self.experts = nn.ModuleList()
+        self.gate: Gate | None = None
+        if units:
+            self.experts.extend(copy.deepcopy(detector.backbone[cut:]) for _ in range(units.count))
+        if units and units.count > 1:
+            first = next(layer for layer in self.experts.modules() if isinstance(layer, nn.Conv2d))
+            self.gate = Gate(first.in_channels, units.count)
         self.transform, self.rpn, self.roi_heads = detector.transform, detector.rpn, detector.roi_heads
         self.transform._skip_resize = True  # Images come resized already, with Pillow's antialiasing.
         for head in (self.rpn.head, self.roi_heads.box_predictor):
@@ -96,9 +100,7 @@ class Network(nn.Module):
         )
 
     def shared(self, images: Sequence[Tensor]) -> tuple[ImageList, Tensor]:
-        """The normalised batch, padded to a multiple of 32 so that anchors keep their stride, and the shared
-        features.
-        """
+        """The normalised batch and its shared features. Padding to a multiple of 32 keeps the anchors' stride."""
         batch, _ = self.transform(list(images))
         return batch, self.backbone(batch.tensors.contiguous(memory_format=torch.channels_last))
 
@@ -141,6 +143,7 @@ class Network(nn.Module):
 
 
 def _certain(proposals: Tensor, target: Boxes) -> Tensor:
+    """The proposals, less those that lie on an uncertain box and on no labelled one."""
     if not len(target.get("uncertain", ())):
         return proposals
     labelled, uncertain = (box_iou(proposals, target[key]).amax(1) >= 0.5 for key in ("boxes", "uncertain"))

@@ -13,7 +13,7 @@ import weightsurgery as ws
 from trainers.config import Config
 from trainers.data.dataset import Dataset
 from trainers.evaluation.evaluate import evaluate
-from trainers.recipes import DataSpec, Workspace, command_for, markdown, spread
+from trainers.recipes import DataSpec, Workspace, command_for, markdown, mean_and_std
 from trainers.samo.adapt import SamoSettings, train_samo
 from trainers.samo.source import train_source
 from weightsurgery.toolkit import Document
@@ -40,7 +40,7 @@ class Recipe(Config, frozen=True):
 
 class Experiment:
     def __init__(self, recipe: Recipe, root: Path, work: Workspace, seed: int) -> None:
-        work.claim("recipe", recipe.model_dump(mode="json", exclude={"seeds", "margins"}))
+        work.require_settings("recipe", recipe.model_dump(mode="json", exclude={"seeds", "margins"}))
         self.recipe, self.work, self.seed = recipe, work, seed
         self.source, self.target = (self._joined(domain.train, root) for domain in (recipe.source, recipe.target))
         self.tests = {"source": recipe.source.test.open(root), "target": recipe.target.test.open(root)}
@@ -114,7 +114,7 @@ def run(recipe: Recipe, root: Path, folder: Path) -> str:
             if ceiling > floor
             else "-"
         )
-        return [row, *(spread(seed[row][domain] for seed in seeds) for domain in ("source", "target")), closed]
+        return [row, *(mean_and_std(seed[row][domain] for seed in seeds) for domain in ("source", "target")), closed]
 
     return markdown(["AP50", "Source", "Target", "Gap closed"], map(cells, seeds[0]))
 

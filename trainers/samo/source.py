@@ -9,14 +9,14 @@ import torch
 from pydantic import Field
 
 import weightsurgery as ws
-from trainers.config import Schedule
+from trainers.config import TrainingSettings
 from trainers.data.dataset import Dataset
 from trainers.data.images import decode
 from trainers.data.open import DataLike, open_dataset
-from trainers.loop import FREE_SETTINGS, Run, Task
-from trainers.result import Training
+from trainers.loop import RUNTIME_ONLY_SETTINGS, Run, Task
+from trainers.result import TrainingResult
 from trainers.runtime import Runtime
-from trainers.samo.files import IMAGENET, as_input, imagenet_network, mirrored, placed, save_network
+from trainers.samo.files import IMAGENET, as_input, imagenet_network, mirrored, save_network, to_device
 from trainers.samo.network import Boxes, Network
 from weightsurgery import SurgeryError
 from weightsurgery.toolkit import Destination, PathLike, record
@@ -25,7 +25,7 @@ from weightsurgery.toolkit.samo import Architecture
 Examples = list[tuple[torch.Tensor, Boxes]]
 
 
-class SourceSettings(Schedule, frozen=True):
+class SourceSettings(TrainingSettings, frozen=True):
     backbone: Literal["resnet18", "resnet50", "vgg16"] = "resnet50"
     weights: str | None = None
     """The backbone's ImageNet weights: a checkpoint or Hub id, or `none`. By default timm's."""
@@ -49,7 +49,7 @@ class SourceTask(Task[Examples]):
         self._network, self._pictures, self._device, self.count = network, data.pictures, device, len(data.pictures)
         self._labels = {name: index for index, name in enumerate(network.architecture.classes, 1)}
 
-    def groups(self) -> list[tuple[list[torch.nn.Parameter], float]]:
+    def parameter_groups(self) -> list[tuple[list[torch.nn.Parameter], float]]:
         return [(list(self._network.parameters()), 1.0)]
 
     def load(self, indices: list[int], rng: np.random.Generator) -> Examples:
@@ -79,7 +79,7 @@ def train_source(
     config: PathLike | None = None,
     force: bool = False,
     **flags: Any,
-) -> Training:
+) -> TrainingResult:
     """Train Faster R-CNN on `classes`, by default all that have boxes. `flags` are `SourceSettings`."""
     settings = SourceSettings.resolve(config, **flags)
     if settings.backbone == "vgg16" and settings.roi_size not in (None, 7):
@@ -88,7 +88,9 @@ def train_source(
     names = dataset.find(classes) or [name for name in dataset.classes if dataset.box_counts()[name]]
     dataset = dataset.relabelled({name: name for name in names})
     dataset.with_targets()  # Refuses data without a box. Images without one stay in, as background.
-    weights = None if settings.weights == "none" else ws.open_model(settings.weights or IMAGENET[settings.backbone])
+    weights = None
+    if settings.weights != "none":
+        weights = ws.open_model(settings.weights or IMAGENET[settings.backbone])
     destination = Destination(Path(out), force=force).check([dataset.path, *(weights.paths if weights else ())])
     architecture = Architecture(
         settings.backbone,
@@ -100,14 +102,15 @@ def train_source(
     )
     runtime = Runtime(settings)
     torch.manual_seed(settings.seed)
-    network = placed(
-        Network(architecture, weights and imagenet_network(settings.backbone, weights)), runtime.device
-    ).train()
-    inputs = {"data": dataset.identity, **({"backbone": weights.identity} if weights else {})}
+    pretrained = imagenet_network(settings.backbone, weights) if weights else None
+    network = to_device(Network(architecture, pretrained), runtime.device).train()
+    inputs = {"data": dataset.identity}
+    if weights:
+        inputs["backbone"] = weights.identity
     run = Run(Path(out), settings, runtime, inputs, force=force)
     trained = run.train(SourceTask(network, dataset, runtime.device))
     if runtime.rank == 0:
-        options = settings.model_dump(mode="json", exclude={*FREE_SETTINGS, "weights"})
+        options = settings.model_dump(mode="json", exclude={*RUNTIME_ONLY_SETTINGS, "weights"})
         save_network(network, record("train source", options, inputs), destination)
     run.finish()
-    return Training(Path(out), trained, {"classes": names, "images": len(dataset.pictures)})
+    return TrainingResult(Path(out), trained, {"classes": names, "images": len(dataset.pictures)})

@@ -1,26 +1,16 @@
-"""The options and the reporting that the trainers' commands share."""
+"""The options that the trainers' commands share."""
 
-import importlib
-import os
 from collections.abc import Callable
 from typing import Any
 
 import click
 
-from weightsurgery import SurgeryError
-from weightsurgery.cli import Command, pairs, shared_options, shows_progress, table, tell
-
-
-def api(module: str) -> Any:
-    try:
-        return importlib.import_module(f"trainers.{module}")
-    except ModuleNotFoundError as error:
-        raise SurgeryError(
-            f"This command needs {error.name}. In weightsurgery's folder, run: pip install '.[train]'"
-        ) from None
+from weightsurgery.cli import Command, pairs, shared_options
 
 
 def stacked(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    """Several click options as one decorator, in this order."""
+
     def decorate(command: Command) -> Command:
         for decorator in reversed(decorators):
             command = decorator(command)
@@ -84,29 +74,3 @@ SCHEDULE = stacked(
     RUNNING,
 )
 MARGIN = setting("--gate-margin", float, "By how much a later SAMO expert must beat the earlier ones.")
-
-
-def run(
-    function: Callable[..., Any], describe: Callable[[Any], str], *, as_json: bool, quiet: bool, **given: Any
-) -> None:
-    result = function(progress=shows_progress(quiet), **given)
-    if os.environ.get("RANK", "0") != "0":
-        return
-    notes, document = getattr(result, "notes", ()), getattr(result, "as_json", lambda: result)
-    tell(notes, document, lambda: describe(result), as_json=as_json, quiet=quiet)
-
-
-def figures(header: list[str], rows: list[list[Any]]) -> str:
-    return table(header, [[f"{cell:.1f}" if isinstance(cell, float) else cell for cell in row] for row in rows])
-
-
-def describe_training(result: Any) -> str:
-    run = result.run
-    resumed = f", resumed from step {run.resumed_from}" if run.resumed_from else ""
-    lines = [
-        f"wrote {result.out}",
-        f"{run.steps} steps{resumed}, final loss {run.loss:.3f}, {run.examples_per_second:.1f} examples a second",
-    ]
-    for key, value in result.details.items():
-        lines.append(f"{key.replace('_', ' ')}: {', '.join(map(str, value)) if isinstance(value, list) else value}")
-    return "\n  ".join(lines)

@@ -1,4 +1,4 @@
-"""What differs between kinds of model: what the teacher says, and how a student is taught and marked on it."""
+"""What differs between kinds of model: the teacher's outputs, and the student's loss and agreement on them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -14,51 +14,58 @@ from trainers.runtime import Runtime
 from weightsurgery.toolkit import Files
 
 
-class Lesson(ABC):
-    """Used in order: `admit`, `ask_teacher` (which keeps the answers and lets the teacher go), `enrol`, the rest."""
+class Distiller(ABC):
+    """Distils one kind of model. Call `check_student`, `run_teacher` and `load_student` first, in that order.
+
+    So the teacher and the student are never in memory together. `indices` are into `samples`.
+    """
 
     samples: Sequence[Any]
-    model: Any
-    """The student."""
+    student: Any
+    """The torch model, once it is loaded."""
     agreement_means: str
+    """What the agreement measures, in words for the summary."""
 
     def __init__(self, samples: Path, settings: RefineSettings, runtime: Runtime) -> None:
         self.settings, self.runtime = settings, runtime
         self.notes: list[str] = []
 
-    def admit(self, student: ws.Model) -> None:  # noqa: B027
+    def check_student(self, student: ws.Model) -> None:  # noqa: B027
         """Refuse a student that cannot read the samples, by its side files alone: the teacher's pass takes long."""
 
     @abstractmethod
-    def ask_teacher(self, teacher: ws.Model) -> None: ...
+    def run_teacher(self, teacher: ws.Model) -> None:
+        """Compute and keep the teacher's outputs for all samples."""
 
     @abstractmethod
-    def enrol(self, student: ws.Model) -> None: ...
+    def load_student(self, student: ws.Model) -> None:
+        """Build the student, frozen, as `self.student`."""
 
     @abstractmethod
-    def losses(self, indices: Sequence[int]) -> Mapping[str, torch.Tensor]: ...
+    def losses(self, indices: Sequence[int]) -> Mapping[str, torch.Tensor]:
+        """The terms of the student's loss on these samples."""
 
     @abstractmethod
-    def mark(self, indices: Sequence[int]) -> tuple[float, float]:
+    def evaluate(self, indices: Sequence[int]) -> tuple[float, float]:
         """Agreement with the teacher from 0 to 1, and the mean loss, which breaks ties."""
 
     def length(self, index: int) -> int:
-        """Samples of like length are batched together."""
+        """A sample's size. Those of like size are batched together."""
         return 0
 
     def layers(self) -> list[str]:
         """The names of the student's layers that get a LoRA."""
-        inside = set(adaptable_layers(self.model.base_model).values())
-        return [name for name, layer in self.model.named_modules() if layer in inside and "pooler." not in f"{name}."]
+        inside = set(adaptable_layers(self.student.base_model).values())
+        return [name for name, layer in self.student.named_modules() if layer in inside and "pooler." not in f"{name}."]
 
     def head_parameters(self) -> list[torch.nn.Parameter]:
-        """What trains in full."""
+        """The parameters that train in full, beside the LoRA."""
         return []
 
     def head(self) -> dict[str, torch.Tensor]:
-        """The tensors that those change, by their names in memory."""
+        """The student's tensors that `head_parameters` change, by name."""
         trained = set(self.head_parameters())
-        return {name: parameter for name, parameter in self.model.named_parameters() if parameter in trained}
+        return {name: parameter for name, parameter in self.student.named_parameters() if parameter in trained}
 
     def side_files(self) -> Files | None:
         """The output's side files, if they are not those that the student was loaded with."""
@@ -69,5 +76,6 @@ class Lesson(ABC):
         return {}
 
     def batches(self, indices: Sequence[int], size: int) -> list[list[int]]:
+        """The indices in batches of like length."""
         ordered = sorted(indices, key=self.length)
         return [ordered[start : start + size] for start in range(0, len(ordered), size)]
