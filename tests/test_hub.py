@@ -109,3 +109,20 @@ def test_inspects_verdict(other, verdict):
 def test_detr_has_unused_rows_for_new_classes():
     config = open_weights("facebook/detr-resnet-50", "model").config
     assert unused_rows(config) == [0, 12, 26, 29, 30, 45, 66, 68, 69, 71, 83]
+
+
+@pytest.mark.parametrize("command", ["teleport", "analogy"])
+def test_an_adapter_that_only_adds_tokens_leaves_the_instruct_models_logits(cli, command):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+    model, old_tokens = transformers.AutoModelForCausalLM.from_pretrained(SMOL), len(tokenizer)
+    tokenizer.add_tokens(["<tool>", "</tool>"])
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM")).save_pretrained("adapter")
+    tokenizer.save_pretrained("adapter")
+    cli(f"{command} --src {SMOL} --tgt {SMOL}-Instruct --residual adapter -o out")
+    found, expected = (
+        transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
+        for path in ("out", f"{SMOL}-Instruct")
+    )
+    assert found.config.vocab_size == len(transformers.AutoTokenizer.from_pretrained("out")) == old_tokens + 2
+    torch.testing.assert_close(outputs(found, old_tokens), outputs(expected), rtol=0, atol=1e-3)

@@ -1,47 +1,96 @@
 """Everything that tests build their inputs with, and the references that they share."""
 
 from tests.builders import papers
-from tests.builders.adapters import train_adapter
+from tests.builders.adapters import moved_by_peft, train_adapter, with_adapter
 from tests.builders.checks import assert_same, assert_same_outputs, outputs, refused, reloaded
 from tests.builders.devices import every_device, shrink_panels
-from tests.builders.files import MOVE, load, save, save_folder, snapshot, trio
-from tests.builders.models import shaken, tied_llama, tiny_gpt2, tiny_llama, tiny_vit
+from tests.builders.files import MOVE, edit_json, load, read_json, save, save_folder, snapshot, trio
+from tests.builders.layouts import Layout, LowRankTune, separate_weights
+from tests.builders.models import (
+    SMALL,
+    SMALL_DECODER,
+    language_model_of,
+    model_trio,
+    shaken,
+    tied_llama,
+    tiny,
+    tiny_bart,
+    tiny_bert,
+    tiny_gpt2,
+    tiny_llama,
+    tiny_mixture,
+    tiny_multimodal,
+    tiny_t5,
+    tiny_vit,
+    with_state,
+)
 from tests.builders.routes import both_ways, move
 from tests.builders.states import SHAPES, nudged, prefixed, summed, tuned_as, weights, with_spectrum
-from tests.builders.vocabularies import WORDS, rows_by_token, word_tokenizer, write_model
+from tests.builders.views import Both, rearranged, values_of
+from tests.builders.vocabularies import (
+    WORDS,
+    rows_by_piece,
+    rows_by_token,
+    save_sentencepiece,
+    word_tokenizer,
+    write_model,
+)
 
 __all__ = [
     "MOVE",
     "SHAPES",
+    "SMALL",
+    "SMALL_DECODER",
     "WORDS",
+    "Both",
+    "Layout",
+    "LowRankTune",
     "assert_same",
     "assert_same_outputs",
     "both_ways",
+    "edit_json",
     "every_device",
+    "language_model_of",
     "load",
+    "model_trio",
     "move",
+    "moved_by_peft",
     "nudged",
     "outputs",
     "papers",
     "prefixed",
+    "read_json",
+    "rearranged",
     "refused",
     "reloaded",
+    "rows_by_piece",
     "rows_by_token",
     "save",
     "save_folder",
+    "save_sentencepiece",
+    "separate_weights",
     "shaken",
     "shrink_panels",
     "snapshot",
     "summed",
     "tied_llama",
+    "tiny",
+    "tiny_bart",
+    "tiny_bert",
     "tiny_gpt2",
     "tiny_llama",
+    "tiny_mixture",
+    "tiny_multimodal",
+    "tiny_t5",
     "tiny_vit",
     "train_adapter",
     "trio",
     "tuned_as",
+    "values_of",
     "weights",
+    "with_adapter",
     "with_spectrum",
+    "with_state",
     "word_tokenizer",
     "write_model",
 ]

@@ -49,3 +49,11 @@ MOVE = "--src src.safetensors --tgt tgt.safetensors --tuned tuned.safetensors -o
 
 def snapshot(folder="."):
     return {str(path): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def read_json(path):
+    return json.loads(Path(path).read_text())
+
+
+def edit_json(path, **changes):
+    Path(path).write_text(json.dumps(read_json(path) | changes))

@@ -59,3 +59,8 @@ METHODS = [
 
 def relative_error(found, expected):
     return np.linalg.norm(found - expected) / np.linalg.norm(expected)
+
+
+def teleported(source, target, tuned):
+    """One weight after Algorithm 1, from float64 arrays. A vector's update is added as it is."""
+    return target + (for_any_update(algorithm_1, source, target, tuned - source) if source.ndim > 1 else tuned - source)

@@ -1,5 +1,10 @@
 """Tiny tokenizers, and models saved with them."""
 
+import io
+import json
+from pathlib import Path
+
+import sentencepiece
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -33,3 +38,32 @@ def rows_by_token(folder):
     return {
         token: tables[index] for token, index in transformers.AutoTokenizer.from_pretrained(folder).get_vocab().items()
     }
+
+
+def save_sentencepiece(folder, added=None, symbols=()):
+    """Trains a tokenizer of 30 pieces, and saves it without a tokenizer.json. `symbols` push the other pieces back."""
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(["the red bus stops in the fog", "the bus rests in the sun", "fog tints the street"]),
+        model_writer=model,
+        model_type="bpe",
+        vocab_size=30,
+        user_defined_symbols=list(symbols),
+        minloglevel=2,
+        num_threads=1,
+    )
+    Path(folder, "tokenizer.model").write_bytes(model.getvalue())
+    Path(folder, "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "LlamaTokenizer"}))
+    if added:
+        Path(folder, "added_tokens.json").write_text(json.dumps(added))
+
+
+def rows_by_piece(folder):
+    """As `rows_by_token`, for a SentencePiece tokenizer."""
+    pieces = sentencepiece.SentencePieceProcessor(model_file=f"{folder}/tokenizer.model")
+    ids = {pieces.id_to_piece(index): index for index in range(len(pieces))}
+    added = Path(folder, "added_tokens.json")
+    ids |= json.loads(added.read_text()) if added.exists() else {}
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    tables = torch.cat([model.get_input_embeddings().weight, model.lm_head.weight], 1).detach()
+    return {piece: tables[index] for piece, index in ids.items()}

@@ -3,7 +3,19 @@
 import pytest
 
 import weightsurgery as ws
-from tests.builders import assert_same, load, nudged, save_folder, shaken, summed, tiny_llama, trio, weights
+from tests.builders import (
+    assert_same,
+    both_ways,
+    load,
+    move,
+    nudged,
+    save_folder,
+    shaken,
+    summed,
+    tiny_llama,
+    trio,
+    weights,
+)
 
 TIED = {"model_type": "made-up", "vocab_size": 50, "tie_word_embeddings": True}
 
@@ -53,3 +65,39 @@ def test_clones_are_not_ties():
     assert_same(
         ws.analogy(source={"layers.0.weight": layer["weight"]}, target=source, tuned=tuned).state_dict, source | tuned
     )
+
+
+def towers(*, with_tables):
+    """A retriever whose two towers start as clones. Each may have a token embedding, and a head that is tied to it."""
+    tower = weights(
+        shapes={"layers.0.fc.weight": (24, 8), "layers.1.fc.weight": (24, 8), "embed_tokens.weight": (50, 8)}
+    )
+    table = tower.pop("embed_tokens.weight")
+    tower |= {"embed_tokens.weight": table, "lm_head.weight": table} if with_tables else {}
+    return {f"{side}.{name}": tensor.clone() for side in ("query", "document") for name, tensor in tower.items()}
+
+
+def with_tower_trained(state, side, seed):
+    trained = nudged(state, seed, only=[name for name in state if name.startswith(side)])
+    if f"{side}.lm_head.weight" in state:
+        trained[f"{side}.lm_head.weight"] = trained[f"{side}.embed_tokens.weight"]
+    return trained
+
+
+@both_ways
+@pytest.mark.parametrize("partial", [False, True], ids=["whole", "one tower saved"])
+@pytest.mark.parametrize(
+    ("with_tables", "config"), [(False, None), (True, None), (True, TIED)], ids=["layers", "tables", "config"]
+)
+def test_cloned_towers_stay_independent(with_tables, config, partial, way):
+    source = towers(with_tables=with_tables)
+    target, tuned = with_tower_trained(source, "document", 1), with_tower_trained(source, "query", 2)
+    saved = {name: tensor for name, tensor in tuned.items() if name.startswith("query") or not partial}
+    for folder, state in {"src": source, "tgt": target, "tuned": saved}.items():
+        save_folder(folder, state, files=config and {"config.json": config})
+    move(way)
+    assert_same(load("out"), summed(source, target, tuned), 1e-6)
+    ws.apply(ws.extract(base="src", tuned="tuned", out="query.safetensors").out, base="src", out="applied")
+    assert_same(load("applied"), tuned)
+    ws.merge(["tgt", "tuned"], method="task_arithmetic", base="src", out="merged")
+    assert_same(load("merged"), summed(source, target, tuned), 1e-6)

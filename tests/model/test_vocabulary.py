@@ -8,7 +8,19 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import weightsurgery as ws
-from tests.builders import WORDS, both_ways, move, rows_by_token, shaken, tiny_llama, write_model
+from tests.builders import (
+    WORDS,
+    assert_same,
+    both_ways,
+    move,
+    rows_by_piece,
+    rows_by_token,
+    save_sentencepiece,
+    shaken,
+    summed,
+    tiny_llama,
+    write_model,
+)
 
 
 @both_ways
@@ -101,3 +113,37 @@ def test_a_merge_without_a_base_loses_no_token():
         torch.testing.assert_close(rows_by_token("out")["<a>"], own["<a>"])
     with pytest.raises(ws.SurgeryError, match="tokens of their own"):
         ws.merge(["a", "b"], method="linear")
+
+
+def write_pieces(folder, model, added=None, symbols=()):
+    model.save_pretrained(folder), save_sentencepiece(folder, added, symbols)
+    return rows_by_piece(folder)
+
+
+@both_ways
+def test_sentencepiece_tokens_added_in_one_padding_row_are_both_kept(way):
+    model = tiny_llama(vocab_size=32)
+    old, new = write_pieces("src", model), write_pieces("tgt", shaken(model, 1), {"<t>": 30})
+    trained = write_pieces("tuned", shaken(model, 2), {"<a>": 30})
+    move(way)
+    assert_same(rows_by_piece("out"), new | trained | summed(old, {piece: new[piece] for piece in old}, trained), 1e-6)
+
+
+def test_a_merge_keeps_every_inputs_sentencepiece_tokens():
+    model = tiny_llama(vocab_size=32)
+    old = write_pieces("base", model)
+    first, second = (write_pieces(name, shaken(model, seed), {f"<{name}>": 30}) for seed, name in enumerate("ab", 1))
+    ws.merge(["a", "b"], method="task_arithmetic", base="base", out="out")
+    assert_same(
+        rows_by_piece("out"), first | second | summed(old, {piece: first[piece] for piece in old}, second), 1e-6
+    )
+
+
+def test_rows_follow_sentencepiece_pieces_into_the_targets_order():
+    model = tiny_llama()
+    old = write_pieces("src", model, symbols=["<x>", "<y>"])
+    trained = write_pieces("tuned", shaken(model, 2), symbols=["<x>", "<y>"])
+    new = write_pieces("tgt", shaken(model, 1), symbols=["<y>", "<x>"])
+    assert list(old) != list(new)
+    move("tuned")
+    assert_same(rows_by_piece("out"), summed(old, new, trained), 1e-6)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import weightsurgery as ws
-from tests.builders import assert_same, shaken, tiny_llama
+from tests.builders import assert_same, model_trio, reloaded, shaken, tiny_llama, tiny_mixture
 from weightsurgery.nn import LiveBank
 
 
@@ -39,3 +39,18 @@ def test_live_variances_stay_positive():
         bank.add({"0.running_var": torch.full((2,), 0.3)}, name=name)
     LiveBank(model, "bank").activate("a", "b")
     torch.testing.assert_close(model[0].running_var, torch.full((2,), 0.09))
+
+
+@pytest.mark.parametrize("family", ["qwen3", "mixtral", "llama4"])
+def test_switching_residuals_in_a_live_mixture(family):
+    source, model, _ = model_trio(tiny_mixture(family))
+    bank, before = ws.Bank.init("bank", base="src"), copy.deepcopy(model.state_dict())
+    bank.add("tuned", name="dense")
+    bank.add(ws.extract(base="src", tuned="tuned", rank=2, include="*experts*").out, name="low-rank")
+    live = LiveBank(model, "bank")
+    for names in (["dense"], ["low-rank"], ["dense", "low-rank"]):
+        live.activate(*names)
+        built = reloaded(source, bank.build(names, target="tgt").out)
+        assert_same(model.state_dict(), built.state_dict(), 1e-6)
+    live.deactivate()
+    assert_same(model.state_dict(), before)

@@ -145,3 +145,13 @@ def test_a_foreign_checkpoint_is_not_added(bank):
     with pytest.raises(ws.SurgeryError, match="other"):
         bank.add([save("other.safetensors", weights(shapes={"elsewhere.weight": (3, 5)}))])
     assert len(bank.list()["residuals"]) == len(KINDS)
+
+
+@pytest.mark.parametrize(
+    "option", [{"dry_run": True}, {"rank": 2}, {"dtype": "float16"}, {"out": "elsewhere"}], ids=str
+)
+def test_adding_refuses_options_that_it_does_not_honour(option):
+    (name,), bank = option, ws.Bank.init("bank", base=weights())
+    with pytest.raises(ws.SurgeryError, match=f"no option '{name}'"):
+        bank.add(nudged(weights(), 1), name="bus", **option)
+    assert not bank.list()["residuals"]

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import peft
 import pytest
+import torch
 import transformers
 
 import weightsurgery as ws
@@ -12,12 +13,15 @@ from tests.builders import (
     WORDS,
     assert_same,
     assert_same_outputs,
+    edit_json,
     reloaded,
     tied_llama,
     tiny_gpt2,
     tiny_llama,
     tiny_vit,
     train_adapter,
+    with_adapter,
+    with_state,
     word_tokenizer,
 )
 
@@ -100,3 +104,14 @@ def test_adapters_that_cannot_be_applied_are_refused_by_name(change, named):
     config.write_text(json.dumps(json.loads(config.read_text()) | change))
     with pytest.raises(ws.SurgeryError, match=named):
         ws.apply("adapter", base=tiny_llama().state_dict())
+
+
+@pytest.mark.parametrize("version", ["0.22.0", "0.18.1"])
+def test_lora_on_multihead_attention(version):
+    """Before 0.22, PEFT added the update of `out_proj` twice, and it still does for adapters of that time."""
+    torch.manual_seed(0)
+    model, tokens = torch.nn.TransformerEncoderLayer(16, 2, 24).eval(), torch.randn(5, 2, 16)
+    train_adapter(model, peft.LoraConfig(r=2, target_modules=["self_attn", "linear1"]))
+    edit_json("adapter/adapter_config.json", peft_version=version)
+    found = with_state(model, ws.apply("adapter", base=model.state_dict()).state_dict)
+    torch.testing.assert_close(found(tokens), with_adapter(model, "adapter")(tokens))

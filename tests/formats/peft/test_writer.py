@@ -1,5 +1,8 @@
 """Emitted adapters, against what PEFT runs."""
 
+import sys
+from pathlib import Path
+
 import peft
 import pytest
 import torch
@@ -8,6 +11,7 @@ import weightsurgery as ws
 from tests.builders import (
     assert_same,
     load,
+    model_trio,
     outputs,
     shaken,
     tied_llama,
@@ -15,6 +19,7 @@ from tests.builders import (
     tiny_llama,
     tiny_vit,
     train_adapter,
+    with_adapter,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -48,3 +53,23 @@ def test_an_adapter_is_teleported_as_an_adapter():
     assert {n: t.shape for n, t in load("moved").items()} == {n: t.shape for n, t in load("adapter").items()}
     merged = peft.PeftModel.from_pretrained(type(source).from_pretrained("tgt"), "moved").merge_and_unload()
     assert_same(merged.state_dict(), type(source).from_pretrained("direct").state_dict(), 1e-5)
+
+
+def test_an_adapter_on_multihead_attention_goes_out_again():
+    torch.manual_seed(0)
+    model, tokens = torch.nn.TransformerEncoderLayer(16, 2, 24).eval(), torch.randn(5, 2, 16)
+    adapted = train_adapter(model, peft.LoraConfig(r=2, target_modules=["self_attn", "linear1"]))
+    ws.apply("adapter", base=model.state_dict(), emit="peft", out="again")
+    torch.testing.assert_close(with_adapter(model, "again")(tokens), adapted(tokens))
+
+
+@pytest.mark.parametrize("gone", ["module", "function"])
+def test_without_transformers_conversion_api_the_refusal_names_working_versions(monkeypatch, gone):
+    model_trio(tiny_llama())
+    if gone == "module":
+        monkeypatch.setitem(sys.modules, "transformers.conversion_mapping", None)
+    else:
+        monkeypatch.delattr("transformers.core_model_loading.rename_source_key")
+    with pytest.raises(ws.SurgeryError, match=r"pip install 'transformers>=[\d.]+,<\d+'"):
+        ws.extract(base="src", tuned="tuned", emit="peft", rank=2, out="adapter")
+    assert not Path("adapter").exists()

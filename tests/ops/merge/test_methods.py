@@ -6,7 +6,7 @@ import torch
 from scipy.linalg import polar
 
 import weightsurgery as ws
-from tests.builders import every_device, nudged, weights
+from tests.builders import assert_same, every_device, load, nudged, save, weights
 
 WEIGHTS = np.array([0.7, 0.2, 1.1])
 
@@ -101,3 +101,14 @@ def test_slerp(amount):
             torch.testing.assert_close(
                 found, (((0.7 * angle).sin() * a + (0.3 * angle).sin() * b) / angle.sin()).float()
             )
+
+
+@pytest.mark.parametrize("order", [["base", "other"], ["other", "base"], ["other"]], ids="+".join)
+def test_slerp_leads_away_from_a_base_given_as_a_state_dict_or_a_path(order):
+    states = {"base": weights(), "other": nudged(weights(), 1, 0.5)}
+    paths = {name: save(f"{name}.safetensors", state) for name, state in states.items()}
+    slerp = {"method": "slerp", "parameters": {"t": 0.3}}
+    expected = ws.merge(list(states.values()), **slerp).state_dict
+    assert_same(load(ws.merge([paths[name] for name in order], base=paths["base"], **slerp).out), expected)
+    for inputs in (states, paths):
+        assert_same(ws.merge([inputs[name] for name in order], base=weights(), **slerp).state_dict, expected)

@@ -73,3 +73,19 @@ def test_random_merges_keep_tied_weights_tied(method):
     found = load(ws.merge(["one", "two"], base="base", method=method, parameters={"density": 0.5}, out="out").out)
     assert torch.equal(found["lm_head.weight"], found["model.embed_tokens.weight"])
     assert not torch.equal(found["lm_head.weight"], base["model.embed_tokens.weight"])
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        {"method": "linear", "weights": [-1, 2]},
+        {"method": "linear", "weights": [-1, 1.5], "parameters": {"normalize": False}},
+        {"method": "slerp", "parameters": {"t": 2}},
+    ],
+    ids=["linear", "unnormalised", "slerp"],
+)
+def test_an_extrapolating_merge_keeps_variances_positive(recipe):
+    first = weights() | {"bn.running_var": torch.tensor([4.0, 1, 2])}
+    second = nudged(weights(), 1) | {"bn.running_var": torch.tensor([1.0, 3, 0.01])}
+    variances = ws.merge([first, second], **recipe).state_dict["bn.running_var"]
+    assert (variances > 0).all() and variances[0] < 1 < variances[1]
