@@ -104,7 +104,7 @@ def flags_of(kind: type) -> dict[str, Flag]:
 
 
 def checked(given: Mapping[str, Any], kind: type, operation: str, **defaults: Any) -> Options:
-    """The options that were given, over `defaults`. One that the operation does not have, or a wrong value, is refused."""
+    """The options that were given, over `defaults`. An unknown one, or a wrong value, is refused."""
     for name in given.keys() - kind.__annotations__.keys():
         raise UnknownOptionError(f"{operation} has no option {name!r}. It has: {', '.join(kind.__annotations__)}.")
     options: Any = defaults | {name: value for name, value in given.items() if value is not None}

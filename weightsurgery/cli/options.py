@@ -32,7 +32,7 @@ def _started_by_torchrun() -> bool:
 
 
 class OptionWithChoices(click.Option):
-    """Its help and its completions list values that are found only when they are asked for. The API checks the value."""
+    """Its help and completions list values that are found only when asked for. The API checks the value."""
 
     def __init__(self, *arguments: Any, choices: Callable[[], Sequence[str]], **settings: Any) -> None:
         super().__init__(*arguments, **settings)

@@ -9,7 +9,6 @@ from weightsurgery.delta.bind import bind
 from weightsurgery.delta.delta import Delta, WeightDelta, settle_ties
 from weightsurgery.delta.finetune import FineTune, NewRows
 from weightsurgery.delta.relayout import as_update
-from weightsurgery.delta.update import Update
 from weightsurgery.errors import SurgeryError, refuse_all, some
 from weightsurgery.model import configs, side_files
 from weightsurgery.model.configs import Files
@@ -184,13 +183,10 @@ class _Placer:
         if not self._fits(home.name, own, tensor, home):
             return entry
         new_rows = entry.new_rows and self._renumbered(entry.new_rows, home)
-        return replace(entry, target=tensor, update=self._for_target(entry.update), rows=rows, new_rows=new_rows)
-
-    def _for_target(self, update: Update | None) -> Update | None:
-        """An adapter's names for its layers hold only for the source's class of model."""
         classes = {configs.architecture(model.config) for model in (self._bound.model, self._target)} - {""}
-        factors = update.factors if update else None
-        return factors.without_layer() if factors and len(classes) > 1 else update
+        is_another_layer = len(classes) > 1 or (bool(classes) and own.name != home.name)
+        update = entry.update.without_layer() if entry.update and is_another_layer else entry.update
+        return replace(entry, target=tensor, update=update, rows=rows, new_rows=new_rows)
 
     def _fits(self, name: str, own: Weight, tensor: Tensor, home: Tensor) -> bool:
         if tensor.shape != own.shape:

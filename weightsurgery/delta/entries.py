@@ -92,6 +92,9 @@ def _entry(name: str, change: Change, original: Tensor, finetune: FineTune, sour
         return _difference(name, as_real(change.tuned(original)), original, finetune, source)
     if update and update.shape != original.shape:
         raise _MisfitError(problems.shape_mismatch(name, original, source.label, update, finetune.label))
+    is_renamed = isinstance(original, Weight) and original.name != name
+    if update and is_renamed and "model_type" in source.config:  # The adapter may have been made on another class.
+        update = update.without_layer()
     return WeightDelta(original, original, update, change.new_rows)
 
 

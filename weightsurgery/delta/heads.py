@@ -15,7 +15,7 @@ from weightsurgery.model.side_files import SideChange
 from weightsurgery.model.weight import Role, Weight
 from weightsurgery.tensors.compare import RELATED, cosine
 from weightsurgery.tensors.precision import Values
-from weightsurgery.tensors.rows import pick_rows, same_row_size
+from weightsurgery.tensors.rows import pick_rows
 from weightsurgery.tensors.tensor import MemoryTensor, Tensor, is_matrix
 from weightsurgery.tensors.views import Difference, Sum
 
@@ -56,7 +56,11 @@ def follow_labels(
 
 def _has_tuned_values(change: Change, head: Tensor) -> bool:
     fits = change.update is None or change.update.shape == (change.values or head).shape
-    return fits and not change.replaces and change.tensor.size > 0 and same_row_size(change.tensor, head)
+    return fits and not change.replaces and change.tensor.size > 0 and _same_inputs(change.tensor, head)
+
+
+def _same_inputs(first: Tensor, second: Tensor) -> bool:
+    return bool(first.shape) and first.shape[1:] == second.shape[1:]
 
 
 def _labels_of(head: Tensor, config: Document) -> labels.Labels:
@@ -76,7 +80,7 @@ def _was_trained_afresh(tuned: Tensor, original: Tensor) -> bool:
 def target_rows(head: Weight, source: Document, target_head: Tensor, target: Document) -> tuple[Values, Values] | None:
     """The target's row for each of the source's, and the reverse. None if they line up already."""
     ours, theirs = _labels_of(target_head, target), _labels_of(head, source)
-    if not same_row_size(head, target_head) or not any(ours) or not any(theirs):
+    if not _same_inputs(head, target_head) or not any(ours) or not any(theirs):
         return None
     picks = labels.rows_for(ours, theirs)
     if len(ours) == len(theirs) and np.array_equal(picks, np.arange(picks.size)):
@@ -98,7 +102,10 @@ def with_shared_labels_moved(
             labels.rows_for(_labels_of(*side), want) for side in ((entry.source, source), (entry.target, target))
         )
         shared = (old >= 0) & (new >= 0) & np.array([label is not None for label in want])
-        if not shared.any() or not same_row_size(head, entry.source) or not same_row_size(head, entry.target):
+        are_comparable = all(
+            _same_inputs(head, each) and each.shape[0] > 1 for each in (head, entry.source, entry.target)
+        )
+        if shared.sum() < 2 or not are_comparable:
             return head, 0
         likeness = cosine(pick_rows((head, np.flatnonzero(shared))), pick_rows((entry.source, old[shared])))
         drift = Difference(

@@ -47,7 +47,7 @@ def not_floats(tensor: Tensor, original: Tensor) -> str:
 
 
 def misread_layouts(matching: Matching, names: Iterable[str]) -> list[str]:
-    """For two related models: the layers that one side fuses, and whose values show that it does so in another order."""
+    """For two related models: the layers whose values show that one side fuses them in an unknown order."""
     across: list[tuple[Tensor, Tensor]] = []
     alike: list[tuple[Tensor, Tensor]] = []
     for name in names:

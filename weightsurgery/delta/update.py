@@ -62,6 +62,10 @@ class Update(Tensor):
         """The update, once the source's tensor is known."""
         return self
 
+    def without_layer(self) -> "Update":
+        """The update without an adapter's name for its layer, which does not hold for a model with other names."""
+        return self
+
     def was_made_for(self, source: Tensor) -> bool:
         """False if the update itself shows that it belongs to another tensor."""
         return True

@@ -23,6 +23,7 @@ class StepResult:
     """What a step hands back: its figures, and whatever must then be done in the plan's order."""
 
     tally: Tally = field(default_factory=Tally)
+    """Its `update` is the squared norm of what was written. A run in which that stays zero is refused."""
     then: Callable[[Any], object] | None = None
     """Called with the leading rank's sink, so it must pickle."""
 

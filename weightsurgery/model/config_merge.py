@@ -104,7 +104,10 @@ def _settings(config: Document, path: tuple[str, ...] = ()) -> Iterator[tuple[tu
 
 
 def _may_be_respelt(base: Document, tuned: Document, target: Document) -> bool:
-    """Whether a key that is new in the fine-tune could carry a value of the source's over one of the target's own."""
+    """Whether a key that the fine-tune renamed or added could carry a value of the source's over one of the target's own."""
+    dropped = base.keys() - tuned.keys() - {*_NEVER_MERGED, *_ROPE, *TASK}
+    if any(target.get(key) != base[key] for key in dropped):
+        return True
     was, theirs, ours = (dict(_settings(config)) for config in (base, tuned, target))
     target_has_its_own = any(value not in (was.get(path), theirs.get(path)) for path, value in ours.items())
     return bool(theirs.keys() - was.keys()) and (target_has_its_own or bool(was.keys() - ours.keys()))

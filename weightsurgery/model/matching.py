@@ -51,9 +51,8 @@ class Matching:
             ours = weights_in(view)[0].name
             if ours != name:
                 means = " and ".join(self.means) or "a prefix"
-                return [
-                    f"Matched the names of {self.theirs.label} to {self.ours.label} through {means}, as {name} = {ours}."
-                ]
+                both = f"{self.theirs.label} to {self.ours.label}"
+                return [f"Matched the names of {both} through {means}, as {name} = {ours}."]
         return []
 
 
@@ -98,7 +97,7 @@ def _lacks_only_the_usual_head(found: Matching) -> bool:
 
 
 def _by_layout(theirs: Structure, ours: Structure, renames: Renames) -> Matching:
-    """By the weights' names; and if some are left over, also by those of the fused tensors that they are or could be."""
+    """By the weights' names; if some are left over, also by those of the fused tensors that they could make."""
     found = _by_name(theirs, ours, theirs.named, ours.named, renames)
     if len(found.views) == len(theirs.named) or not found.left_over():
         return found

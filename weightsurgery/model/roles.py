@@ -42,10 +42,10 @@ class Roles:
             return Role.CONSTANT
         if name.endswith("running_var"):
             return Role.VARIANCE
-        rows = row_count(tensor.shape)
-        if rows in self._head_rows and _CLASS_HEAD.search(name) and not _BLOCK_NUMBER.search(name):
+        has_a_row_for_each_label = bool(tensor.shape) and tensor.shape[0] in self._head_rows
+        if has_a_row_for_each_label and _CLASS_HEAD.search(name) and not _BLOCK_NUMBER.search(name):
             return Role.LABELLED_HEAD
-        if tensor.dtype != "C64" and self._is_token_table(name, rows):
+        if tensor.dtype != "C64" and self._is_token_table(name, row_count(tensor.shape)):
             return Role.TOKEN_TABLE
         is_bias_of_experts = name.endswith("_bias") and "experts." in name
         if is_matrix(tensor.shape) and tensor.dtype != "C64" and not is_bias_of_experts:

@@ -42,7 +42,7 @@ def deltas_on(
     together: bool = False,
     must_be_related: bool = True,
 ) -> list[Delta]:
-    """Each fine-tune, checked and aligned. If they go `together` into one model, each sees the earlier ones' side files."""
+    """Each fine-tune, checked and aligned. If they go `together`, each sees the earlier ones' side files."""
     selection = Selection.of(options)
     if selection.has_globs or selection.rename:
         selection.check(source.structure.all_names, target.structure.all_names, *(each.names for each in finetunes))

@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from packaging.version import Version
+
 from weightsurgery import documents
 from weightsurgery.documents import Document
 from weightsurgery.errors import SurgeryError
@@ -82,10 +84,6 @@ class AdapterConfig:
         endings = tuple(map(str, self.settings.get("modules_to_save") or ()))
         return any(module.endswith(endings) for module in modules)
 
-    @property
-    def keeps_ties(self) -> bool:
-        return bool(self.settings.get("ensure_weight_tying"))
-
     def targeted_parameters(self, module: str) -> list[str]:
         """The parameters of a module that `target_parameters` adapts. Empty if it is adapted as a module."""
         targets = [str(target).rpartition(".") for target in self.settings.get("target_parameters") or ()]
@@ -106,7 +104,19 @@ class AdapterConfig:
         return list(map(int, stated))
 
     @property
+    def _version(self) -> Version:
+        """Of the PEFT that saved it. Before 0.18 it did not say."""
+        return Version(str(self.settings.get("peft_version") or "0").partition("@")[0])
+
+    @property
     def swaps_expert_sides(self) -> bool:
         """Before 0.19, PEFT took every expert's matrix to be (inputs, outputs)."""
-        version = re.match(r"(\d+)\.(\d+)", str(self.settings.get("peft_version", "0.0")))
-        return version is not None and (int(version[1]), int(version[2])) < (0, 19)
+        return self._version.release < (0, 19)
+
+    @property
+    def doubles_attention_output(self) -> bool:
+        """Before 0.22, PEFT added the update of nn.MultiheadAttention's `out_proj` twice, and it still does for those.
+
+        Development versions had the fix from 0.21.1 on.
+        """
+        return self._version.release < ((0, 21, 1) if self._version.is_devrelease else (0, 22))

@@ -19,6 +19,8 @@ from weightsurgery.tensors.views import Scaled
 
 _FACTOR = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.default)?(?:\.(weight|bias))?")
 _TOKEN_ROWS = re.compile(r"(.+)\.token_adapter\.trainable_tokens_delta(?:\.default)?")
+# PEFT adapts the output projection of an nn.MultiheadAttention inside its own wrapper.
+_ATTENTION_OUTPUT = re.compile(rf"(?:{re.escape(PREFIX)})?(.+)\.base_layer\.out_proj\.lora_A\.")
 _WRAPPERS = re.compile(r"\.(base_layer|token_adapter|modules_to_save(\.default)?)(?=\.|$)")
 
 Parts = dict[str, Tensor]
@@ -62,7 +64,7 @@ class Adapter(FineTune):
         every = np.arange(table.shape[0] + beyond.size)
         trained = np.full(every.size, -1)
         trained[ids] = np.arange(ids.size)
-        return pick_rows((rows, trained), (table, np.where(trained < 0, every, -1)))
+        return pick_rows((rows, trained), (table, np.where(trained < 0, every, -1)), like=table.shape)
 
 
 def recognises(file: Model) -> bool:
@@ -75,10 +77,11 @@ def read(file: Model) -> FineTune:
     wrappers, token_rows, whole = _sorted_tensors(file)
     changes = {name: Change(values, reach=_reach_of_values(name, config)) for name, values in whole.items()}
     layers: dict[str, Factors] = {}
+    attentions = {found[1] for found in map(_ATTENTION_OUTPUT.match, file.tensors) if found}
     for module, nested in wrappers.items():
         label = f"{module} in {file.label}"
         try:
-            layers |= _layers(module, nested, config, label, is_attention=_packs_attention(module, file))
+            layers |= _layers(module, nested, config, label, attentions)
         except (KeyError, TypeError, ValueError, IndexError, AttributeError, ZeroDivisionError, re.error) as error:
             raise SurgeryError(
                 f"{label} has missing or mismatched factors or settings ({error!r}). Save it again."
@@ -116,21 +119,18 @@ def _sorted_tensors(file: Model) -> tuple[dict[str, list[Parts]], Parts, Parts]:
 
 def _reach_of_values(name: str, config: AdapterConfig) -> Reach:
     """PEFT loads any other tensor straight into the base model, under all of its names."""
-    return Reach.NOTHING if config.keeps_a_copy_of(name) and not config.keeps_ties else Reach.ALL
-
-
-def _packs_attention(module: str, file: Model) -> bool:
-    """Whether a module is an nn.MultiheadAttention, whose output projection PEFT adapts inside its own wrapper."""
-    inner = (f"{PREFIX}{module}.base_layer.out_proj.lora_A{suffix}" for suffix in (".weight", ".default.weight"))
-    return any(name in file.tensors or name.removeprefix(PREFIX) in file.tensors for name in inner)
+    return Reach.NOTHING if config.keeps_a_copy_of(name) else Reach.ALL
 
 
 def _layers(
-    module: str, nested: list[Parts], config: AdapterConfig, label: str, *, is_attention: bool
+    module: str, nested: list[Parts], config: AdapterConfig, label: str, attentions: set[str]
 ) -> dict[str, Factors]:
-    """By the weights that they adapt."""
-    if is_attention:
+    """By the weights that they adapt. `attentions` are the modules that are nn.MultiheadAttention."""
+    if module in attentions:
         return {f"{module}.in_proj_weight": Factors.of_parameter(module, module, nested[0], config, label)}
+    if module.endswith(".out_proj") and (attention := module.removesuffix(".out_proj")) in attentions:
+        parts = nested[0] | ({"B": Scaled(nested[0]["B"], 2)} if config.doubles_attention_output else {})
+        return {f"{module}.weight": Factors.of_parameter(module, attention, parts, config, label)}
     parameters = config.targeted_parameters(module)
     if not parameters and len(nested) == 1:
         return {f"{module}.weight": Factors.of_module(module, nested[0], config, label)}

@@ -1,6 +1,7 @@
 """Decides how an adapter holds each tensor that a plan changes: as LoRA factors, as experts' factors, or whole."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -59,11 +60,16 @@ def choose_targets(plan: Plan) -> Targets:
     views = _in_memory(plan, structure, loader)
     if loader:
         structure = ties.with_loaded_ties(structure, loader)
-    changed = [name for name, view in views.items() if any(each.is_changed for each in plan.outputs_in(view))]
+    # A bias comes apart from its tie only if PEFT keeps a copy of its whole module, changed or not.
+    apart = [name for name, view in views.items() if _came_apart(plan, view) and not is_matrix(view.shape)]
+    changed = [name for name, view in views.items() if name in apart or _is_changed(plan, view)]
+    copied = set(map(module_of, apart))
     adaptable = [
         name
         for name in changed
-        if _is_only_updated(plan, views[name]) and not _stays_tied(plan, structure, views[name])
+        if _is_only_updated(plan, views[name])
+        and not _stays_tied(plan, structure, views[name])
+        and module_of(name) not in copied
     ]
     layers = {name: layer for name in adaptable if (layer := _layer(name, views, plan, loader))}
     experts = _experts([name for name in adaptable if _is_stack(name, views[name], loader)], loader)
@@ -73,7 +79,7 @@ def choose_targets(plan: Plan) -> Targets:
     wrapped = {*(layer.module for layer in layers.values()), *map(module_of, experts)}
     saved = _saved_modules(plan, structure, views, whole, wrapped, loader)
     is_guess = loader is None and "model_type" in config and _needs_classes(plan, structure)
-    guess = f"transformers has no code for {config.get('model_type')}, so its layers are taken to be Linear, by their names."
+    guess = f"transformers has no code for {config.get('model_type')}, so its layers' kinds go by their names."
     return Targets(views, layers, experts, whole, saved, (guess,) if is_guess else ())
 
 
@@ -108,13 +114,17 @@ def _in_memory(plan: Plan, structure: Structure, loader: Loader | None) -> dict[
     if loader is None:
         return stored
     loaded = loader.load(stored, on_disk=structure.on_disk)
-    lost = [view for view in loaded.unreadable if any(output.is_changed for output in plan.outputs_in(view))]
+    lost = [view for view in loaded.unreadable if _is_changed(plan, view)]
     if lost:
         raise SurgeryError(
             f"transformers converts {some(weights_in(view)[0].stored_as for view in lost)} on loading in a way that an "
             f"adapter cannot follow. {_OTHERWISE}, or leave them out with --exclude."
         )
     return loaded.tensors
+
+
+def _is_changed(plan: Plan, view: Tensor) -> bool:
+    return any(output.is_changed for output in plan.outputs_in(view))
 
 
 def _is_only_updated(plan: Plan, view: Tensor) -> bool:
@@ -192,7 +202,10 @@ def _saved_modules(
     endings = {name: [other for other in modules if other.endswith(name)] for name in candidates if "." not in name}
     longer = {module.split(".", cut)[-1] for module in modules - candidates for cut in range(1, module.count(".") + 1)}
     saved = {name for name in candidates - longer if candidates.issuperset(endings.get(name, ()))}
-    if stuck := [name for name in apart if module_of(name) not in saved]:
+    # One name of a tie may be loaded into the base model, as long as every other has a copy.
+    on_the_base = {name: weights_in(view)[0].root for name, view in views.items() if module_of(name) not in saved}
+    users = Counter(on_the_base.values())
+    if stuck := [name for name in apart if name in on_the_base and users[on_the_base[name]] > 1]:
         raise SurgeryError(f"An adapter cannot untie {some(stuck)}. {_OTHERWISE}.")
     return sorted(saved)
 

@@ -177,7 +177,7 @@ class PeftSink(Sink):
         } | (experts if targets.experts else {})
 
     def _target_modules(self) -> list[str] | str:
-        """PEFT takes a listed name as an ending, so `fc` would also adapt `head.fc`. A pattern must fit the whole name."""
+        """PEFT takes a listed name as an ending, so `fc` would also adapt `head.fc`. A pattern fits whole names."""
         listed = sorted(layer.module for layer in self._targets.layers.values())
         others = set(map(module_of, self._targets.views)) - set(listed)
         endings = {module.split(".", cut)[-1] for module in others for cut in range(1, module.count(".") + 1)}

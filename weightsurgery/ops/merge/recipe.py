@@ -36,9 +36,9 @@ class Recipe:
     keeps_base_tokens: bool = False
 
     def value(self, parameter: str, names: Sequence[str], depth: float, owner: Input | None = None) -> float:
-        """For a weight that goes by these names. An input's own setting comes first, then the recipe's, then the default.
+        """For a weight that goes by these names.
 
-        The first filter that fits decides.
+        An input's own setting comes first, then the recipe's, then the default. The first filter that fits decides.
         """
         for scope in (owner.parameters if owner else {}, self.parameters):
             for text, gradient in scope.get(parameter, ()):

@@ -27,7 +27,7 @@ def _strong_directions(tall: Panels, most: int | None = None) -> tuple[Array, Ar
 
 
 def task_singular_vectors(merge: Merge, updates: Sequence[Tensor]) -> Tensor:
-    """Each of N updates keeps its leading k/N directions. All left vectors are then made orthogonal, and all right ones."""
+    """Each of N updates keeps its leading k/N directions. The vectors of each side are then made orthogonal."""
     if not merge.is_layer:
         return _mean(merge, updates)
     parts = []
