@@ -31,8 +31,9 @@ class Runtime:
     @property
     def device_name(self) -> str:
         """This process's device as `--device` takes it, where a bare `cuda` would mean every GPU."""
-        name = str(self.device)
-        return f"cuda:{torch.cuda.current_device()}" if name == "cuda" else name
+        if self.device.type != "cuda":
+            return self.device.type  # Among several processes, accelerate numbers even the CPU.
+        return f"cuda:{torch.cuda.current_device() if self.device.index is None else self.device.index}"
 
     def autocast(self) -> AbstractContextManager[object]:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)
