@@ -52,9 +52,7 @@ def complete(
         active, ids, positions = [active[row] for row in rows], top_tokens[going, :1], positions[going, -1:] + 1
         mask = torch.nn.functional.pad(mask[going], (0, 1), value=1)
     stacked = [[torch.stack(part) for part in zip(*kept, strict=True)] for kept in steps]
-    return [
-        Completion(own, top_tokens, top_probs) for own, (top_tokens, top_probs) in zip(tokens, stacked, strict=True)
-    ]
+    return [Completion(own, *candidates) for own, candidates in zip(tokens, stacked, strict=True)]
 
 
 def padded(rows: list[list[int]], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:

@@ -103,10 +103,7 @@ class LanguageDistiller(Distiller):
     def _forward(self, indices: Sequence[int]) -> tuple[Tensor, list[Tensor]]:
         """The loss, and for each sample which of its tokens the student would have written."""
         completions, device = [self._completions[index] for index in indices], self.student.device
-        rows = [
-            (self._prompts[index] + completion.tokens)[:-1]
-            for index, completion in zip(indices, completions, strict=True)
-        ]
+        rows = [(self._prompts[index] + self._completions[index].tokens)[:-1] for index in indices]
         ids, mask, places = padded(rows, device)
         counts = [len(completion.tokens) for completion in completions]
         # Only the completions' places go through the output head, which is a third of a small model.
@@ -116,12 +113,8 @@ class LanguageDistiller(Distiller):
             )
         answered = torch.arange(max(counts), 0, -1, device=device) <= torch.tensor(counts, device=device)[:, None]
         log_probs = output.logits[answered].float().log_softmax(-1)
-        top_tokens = pad_sequence(
-            [row for completion in completions for row in completion.top_tokens], batch_first=True
-        ).to(device)
-        top_probs = pad_sequence(
-            [row for completion in completions for row in completion.top_probs], batch_first=True
-        ).to(device)
+        top_tokens = pad_sequence([row for each in completions for row in each.top_tokens], batch_first=True).to(device)
+        top_probs = pad_sequence([row for each in completions for row in each.top_probs], batch_first=True).to(device)
         loss = _divergence(top_probs, log_probs.gather(1, top_tokens)) / max(1, len(log_probs))
         return loss, list((log_probs.argmax(-1) == top_tokens[:, 0]).split(counts))
 

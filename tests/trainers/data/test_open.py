@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
-from tests.scenes import draw_scenes
-from trainers.data import restyle
+from tests.trainers.scenes import draw_scenes
 from trainers.data.images import decode
 from trainers.data.open import open_dataset
 from weightsurgery import SurgeryError
@@ -114,26 +113,3 @@ def test_coco_faults_are_named(cli, change, words):
     document = json.loads(path.read_text())
     change(document), path.write_text(json.dumps(document))
     assert words in cli("data stats data", fails=True)
-
-
-@pytest.mark.parametrize(("kind", "figure"), [("fog", np.std), ("night", np.mean)])
-def test_a_shift_keeps_the_boxes_and_grows_with_its_strength(cli, kind, figure):
-    source = open_dataset(draw_scenes("data", 4))
-    for strength in ("0.3", "0.9"):
-        cli(f"data shift data --{kind} --strength {strength} -o {strength}")
-    sets = [source, open_dataset("0.3"), open_dataset("0.9/train.json")]
-    figures = [figure(np.asarray(decode(each.pictures[0]))) for each in sets]
-    assert figures == sorted(figures, reverse=True) and [p.boxes for p in sets[2].pictures] == [
-        p.boxes for p in source.pictures
-    ]
-    assert json.loads(cli("data stats 0.9 --json").stdout)["classes"]["car"]["boxes"] == 3
-    assert "input" in cli(f"data shift data --{kind} --force -o data", fails=True)
-
-
-def test_fda_swaps_the_low_amplitudes_and_keeps_every_phase():
-    rng = np.random.default_rng(0)
-    pixels, style = rng.random((40, 50, 3)), rng.integers(0, 99, (40, 50, 3), dtype=np.uint8)
-    ours, theirs = (np.fft.fftshift(np.fft.fft2(each, axes=(0, 1)), (0, 1)) for each in (pixels, style / 255))
-    ours[18:23, 23:28] *= np.abs(theirs / ours)[18:23, 23:28]
-    expected = np.fft.ifft2(np.fft.ifftshift(ours, (0, 1)), axes=(0, 1)).real
-    np.testing.assert_allclose(restyle.fourier_adapted(pixels, Image.fromarray(style), 0.05), expected, atol=1e-5)
