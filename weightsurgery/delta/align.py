@@ -226,8 +226,7 @@ class _Placer:
         updates = scatter((view, entry.update.unwrapped) for view, entry in changed if entry.update)
         copied = scatter(((view, each.replacement) for view, each in changed if each.replacement), lambda own: own)
         entries = {}
-        for weight in {**updates, **copied}:
-            assert isinstance(weight, Weight)
+        for weight in (each for each in {**updates, **copied} if isinstance(each, Weight)):
             if weight in updates and weight in copied:
                 self.problems.append(f"--copy takes only a part of {weight.label}. Copy all of its layers, or none.")
             elif weight in copied:

@@ -104,7 +104,7 @@ def _settings(config: Document, path: tuple[str, ...] = ()) -> Iterator[tuple[tu
 
 
 def _may_be_respelt(base: Document, tuned: Document, target: Document) -> bool:
-    """Whether a key that the fine-tune renamed or added could carry a value of the source's over one of the target's own."""
+    """Whether a key that the fine-tune renamed or added could put a value of the source's over the target's own."""
     dropped = base.keys() - tuned.keys() - {*_NEVER_MERGED, *_ROPE, *TASK}
     if any(target.get(key) != base[key] for key in dropped):
         return True

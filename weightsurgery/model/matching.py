@@ -4,7 +4,7 @@ In order: names; layers that one side fuses; a plain language model's tied head;
 what transformers would load from both sides.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from weightsurgery.model import configs, ties
@@ -119,16 +119,28 @@ def _by_name(
     names = pair_names(their_views, our_views, ours.label, renames, heads_go_outside=bool(ours.config))
     pairs = [(their_views[name], our_views[home]) for name, home in names.pairs.items()]
     views = {own.name: _turned_like(own, view) for own, view in pairs if isinstance(own, Weight)}
-    # Their fused tensor stands in only for weights that found no counterpart of their own.
-    claimed = set(views)
-    composite = []
+    composite = [(own, view) for own, view in pairs if not isinstance(own, Weight) and own.shape == view.shape]
+    views |= _through_composites(composite, their_views.values(), views.keys())
+    return Matching(theirs, ours, views, names.spell, names.means)
+
+
+def _through_composites(
+    pairs: list[tuple[Tensor, Tensor]], offered: Iterable[Tensor], matched: Collection[str]
+) -> dict[str, Tensor]:
+    """Our values for those of their weights that matched only inside a fused tensor, or in pieces."""
+    paired, taken, chosen = {own for own, _ in pairs}, set(matched), []
+    # A weight with a piece that found no counterpart has none.
+    taken |= {weight.name for own in offered if own not in paired and _is_piece(own) for weight in weights_in(own)}
     for own, view in pairs:
         inside = {weight.name for weight in weights_in(own)}
-        if not isinstance(own, Weight) and not inside & claimed and own.shape == view.shape:
-            composite.append((own, view))
-            claimed |= inside
-    views |= {own.name: view for own, view in scatter(composite).items() if isinstance(own, Weight)}
-    return Matching(theirs, ours, views, names.spell, names.means)
+        if not inside & taken:
+            chosen.append((own, view))
+            taken |= set() if _is_piece(own) else inside
+    return {own.name: view for own, view in scatter(chosen).items() if isinstance(own, Weight)}
+
+
+def _is_piece(view: Tensor) -> bool:
+    return view.size < sum(weight.size for weight in weights_in(view))
 
 
 def _turned_like(theirs: Weight, ours: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from weightsurgery.documents import Document
-from weightsurgery.errors import SurgeryError
+from weightsurgery.errors import SurgeryError, some
 from weightsurgery.model import configs
 from weightsurgery.model.families.transformers import Loader, loader_for
 from weightsurgery.model.names import block_of, common_modules
@@ -129,6 +129,13 @@ def untied(structure: Structure, config: Document) -> tuple[dict[str, Tensor], D
     layout = {**structure.layout, **{stored_name(name): view for name, view in structure.unstored.items()}}
     if not config or (loader and not loader.unties_cleanly()):
         return layout, config
+    if loader and (apart := loader_for(configs.untied(structure.config or config))):
+        shapes = apart.shapes
+        if misfits := [name for name, view in structure.unstored.items() if shapes.get(name, view.shape) != view.shape]:
+            raise SurgeryError(
+                f"The fine-tune unties {some(misfits)}, for which the config of {structure.label} gives another shape "
+                "than that of the weight which it is tied to. Correct the config, or leave it out with --exclude."
+            )
     return layout, configs.untied(config)
 
 

@@ -88,7 +88,8 @@ class Factors:
     def update(self, original: Tensor | None = None) -> Update:
         """Without the source's tensor, a DoRA's is that of its factors alone."""
         first = self.matrices[0]
-        if len(self.matrices) > 1:
+        is_one_expert = self.is_parameter and original is not None and len(original.shape) == 3
+        if len(self.matrices) > 1 or is_one_expert:
             return ExpertStack(self.matrices)
         if self.magnitude is None or original is None or original.shape != first.shape:
             return first

@@ -40,17 +40,18 @@ def _views(
     firsts = np.cumsum([0, *map(math.prod, shapes)])
     stand_ins = [torch.arange(firsts[i], firsts[i + 1]).reshape(shape) for i, shape in enumerate(shapes)]
     try:
-        results = {name: (result.numpy(), shape_of(name)) for name, result in convert(stand_ins).items()}
+        results = {name: (result.double().numpy(), shape_of(name)) for name, result in convert(stand_ins).items()}
     except Exception:  # Whatever a conversion raises, it does not work on these shapes.
         return None
     every = np.concatenate([indices.reshape(-1) for indices, _ in results.values()])
-    only_moves = every.dtype == np.int64 and np.unique(every).size == every.size
+    only_moves = np.array_equal(every, every.round()) and np.unique(every).size == every.size
     if not only_moves or not 0 <= every.min(initial=0) <= every.max(initial=0) < firsts[-1]:
         return None
 
     def gathered(indices: Values, shape: Shape) -> Tensor:
-        owners = np.searchsorted(firsts, indices.reshape(-1), side="right") - 1
-        return stitch(row_runs(list(tensors), owners, indices.reshape(-1) - firsts[owners], width), shape)
+        flat = indices.reshape(-1).astype(np.int64)
+        owners = np.searchsorted(firsts, flat, side="right") - 1
+        return stitch(row_runs(list(tensors), owners, flat - firsts[owners], width), shape)
 
     views = {}
     for name, (indices, shape) in results.items():

@@ -5,16 +5,19 @@ import copy
 import importlib.util
 import inspect
 import json
+import tempfile
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal
 
 from weightsurgery.documents import Document
 from weightsurgery.errors import SurgeryError
 from weightsurgery.model import configs
+from weightsurgery.model.families.bypasses import bypassed_layers
 from weightsurgery.model.families.tracing import traced
 from weightsurgery.tensors.tensor import Shape, Tensor
 
@@ -134,20 +137,47 @@ class Loader:
         forwards = {inspect.unwrap(type(module).forward) for module in self._model.modules()}
         return not any("tie_word_embeddings" in forward.__code__.co_names for forward in forwards)
 
+    @property
+    def modules(self) -> list[str]:
+        return [name for name, _ in self._model.named_modules()]
+
+    def copy_of_model(self) -> Any:
+        import torch
+
+        model = copy.deepcopy(self._model)
+        for module in model.modules():  # Old constructors make a few parameters on the CPU, whatever the device.
+            for name, parameter in module.named_parameters(recurse=False):
+                if not parameter.is_meta:
+                    setattr(module, name, torch.nn.Parameter(parameter.to("meta"), requires_grad=False))
+        return model
+
+    @cached_property
+    def _bypassed(self) -> set[str]:
+        return bypassed_layers(self._model)
+
+    def is_only_called(self, module: str) -> bool:
+        """Whether the model uses a module through its call alone, so that a wrapper can stand in for it."""
+        import torch
+
+        layer, parent = (self._model.get_submodule(name) for name in (module, module.rpartition(".")[0]))
+        is_container = type(layer).forward is torch.nn.Module.forward or hasattr(layer, "__getitem__")
+        # nn.MultiheadAttention reads its projection's weight.
+        return not is_container and module not in self._bypassed and not isinstance(parent, torch.nn.MultiheadAttention)
+
     def layer_kind(self, module: str) -> LayerKind | None:
-        """Of a module, by its name in memory; None if PEFT's LoRA does not compute the same as a change of weight."""
+        """Of a module, by its name in memory; None if a LoRA on it would not compute what a changed weight does."""
         import torch
         from transformers.pytorch_utils import Conv1D
 
         layer = self._model.get_submodule(module)
-        parent = self._model.get_submodule(module.rpartition(".")[0])
-        if isinstance(parent, torch.nn.MultiheadAttention):  # It reads its projection's weight, and never calls it.
+        if not self.is_only_called(module) or getattr(layer, "groups", 1) != 1 or any(layer.children()):
             return None
         plain: dict[Any, LayerKind] = {torch.nn.Embedding: "embedding", Conv1D: "transposed", torch.nn.Linear: "linear"}
         plain |= dict.fromkeys((torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d), "linear")
-        if getattr(layer, "groups", 1) != 1:
+        kind = next((kind for usual, kind in plain.items() if type(layer).forward is usual.forward), None)
+        if kind == "embedding" and hasattr(layer, "embed_scale"):  # PEFT would scale its update by that.
             return None
-        return next((kind for usual, kind in plain.items() if type(layer).forward is usual.forward), None)
+        return kind or ("linear" if isinstance(layer, torch.nn.Linear) and _computes_a_product(layer) else None)
 
     def is_conv1d(self, module: str) -> bool:
         """Whether a module is GPT-2's linear layer, which holds its weight as (inputs, outputs)."""
@@ -158,6 +188,18 @@ class Loader:
     def transposes_experts(self, module: str) -> bool:
         """Whether a module says that it holds its experts' matrices as (inputs, outputs)."""
         return bool(getattr(self._model.get_submodule(module), "is_transposed", False))
+
+
+def _computes_a_product(layer: Any) -> bool:
+    """Whether a subclass of Linear with a forward pass of its own still gives x Wᵀ, on a small stand-in for W."""
+    import torch
+
+    small, inputs = copy.copy(layer), torch.arange(-6.0, 6, device="cpu").reshape(1, 3, 4)
+    small._parameters = {"weight": torch.arange(8.0, device="cpu").reshape(2, 4), "bias": None}
+    try:
+        return bool(torch.equal(small.forward(inputs), inputs @ small.weight.T))
+    except Exception:  # It needs more than a weight and an input.
+        return False
 
 
 def is_installed() -> bool:
@@ -209,7 +251,11 @@ def _private_api() -> list[ModuleType]:
 def _config_object(config: Document) -> Any:
     import transformers
 
-    return transformers.CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config))
+    with tempfile.TemporaryDirectory() as folder:  # Only on reading a file does transformers decode every value.
+        Path(folder, configs.CONFIG).write_text(json.dumps(config))
+        loaded = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    loaded.name_or_path = ""
+    return loaded
 
 
 @lru_cache(maxsize=4)
