@@ -1,5 +1,6 @@
 """`ws merge`."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,12 @@ import click
 import weightsurgery as api
 from weightsurgery.cli.options import PRINTING, Command, OptionWithChoices, options, pairs
 from weightsurgery.cli.printing import run
+from weightsurgery.errors import SurgeryError
 from weightsurgery.options import Options
+
+_DECIMAL_COMMA = re.compile(r"([+-]?\d+),(\d+)", re.ASCII)
+# Two ramps that are documented as gradients, and a pair that is zero however it is read.
+_PLAIN_GRADIENTS = ("0,1", "1,0", "0,0")
 
 
 def _methods() -> list[str]:
@@ -23,10 +29,22 @@ def method_option(default: str | None = None) -> Callable[[Command], Command]:
     )
 
 
-def _setting(text: str) -> list[dict[str, Any]]:
+def _gradient(option: str, text: str) -> list[str]:
+    """The values of `0,1,0.5`. What could as well be one number with a decimal comma is refused."""
+    pair = _DECIMAL_COMMA.fullmatch(text.strip())
+    if pair and pair[0] not in _PLAIN_GRADIENTS:
+        first, last = pair.groups()
+        raise SurgeryError(
+            f"{pair[0]} in {option} is ambiguous. Write {first}.{last} for that number, "
+            f"or {int(first)}.0,{int(last)}.0 for a gradient over the blocks."
+        )
+    return text.split(",")
+
+
+def _setting(option: str, text: str) -> list[dict[str, Any]]:
     """`mlp:0,1;0.5` is a gradient from 0 to 1 for names with `mlp` in them, and 0.5 for the rest."""
     parts = (part.rpartition(":") for part in text.split(";"))
-    return [{"filter": name, "value": values.split(",")} for name, _, values in parts]
+    return [{"filter": name, "value": _gradient(option, values)} for name, _, values in parts]
 
 
 def merge_options(command: Command) -> Command:
@@ -55,9 +73,10 @@ def merge_options(command: Command) -> Command:
 
 
 def with_parameters(given: dict[str, Any]) -> dict[str, Any]:
-    stated = {name: given.pop(name) for name in ("t", "density")} | given["parameters"]
-    parameters = {name: _setting(text) for name, text in stated.items() if text is not None}
-    return given | {"parameters": parameters, "weights": [_setting(text) for text in given["weights"]]}
+    own = {name: given.pop(name) for name in ("t", "density")}
+    parameters = {name: _setting(f"--{name}", text) for name, text in own.items() if text is not None}
+    parameters |= {name: _setting(f"--set {name}", text) for name, text in given["parameters"].items()}
+    return given | {"parameters": parameters, "weights": [_setting("--weight", text) for text in given["weights"]]}
 
 
 @click.command()

@@ -85,3 +85,25 @@ def test_one_slice_of_all_layers_is_no_slicing(cli, stack):
 def test_recipe_mistakes_are_named(cli, stack, old, new, words):
     Path("recipe.yml").write_text(RECIPE.replace(old, new))
     assert words in cli("merge --config recipe.yml", fails=True)
+
+
+@pytest.mark.parametrize(
+    ("option", "number", "gradient"),
+    [
+        ("--weight 0,5 --weight 1", "0.5", "0.0,5.0"),
+        ("--weight 1 --weight mlp:-1,25;1", "-1.25", "-1.0,25.0"),
+        ("--density 0,05", "0.05", "0.0,5.0"),
+        ("--set lambda=1,5", "1.5", "1.0,5.0"),
+    ],
+)
+def test_what_may_be_a_decimal_comma_is_refused(cli, stack, option, number, gradient):
+    message = cli(f"merge --method ties --base base a b {option} -o out", fails=True)
+    assert f"Write {number} " in message and f"or {gradient} " in message and not Path("out").exists()
+
+
+@pytest.mark.parametrize(("text", "first", "last"), [("0,1", 0, 1), ("1,0", 1, 0), ("0.0,5.0", 0, 5)])
+def test_two_values_that_are_plainly_a_gradient(cli, stack, text, first, last):
+    base, a, _ = stack
+    cli(f"merge --method task_arithmetic --base base a --weight {text} -o out")
+    for name, weight in (("layers.0.mlp", first), ("layers.4.mlp", last)):
+        assert_same({name: load("out")[name]}, {name: base[name] + weight * (a[name] - base[name])}, 1e-5)

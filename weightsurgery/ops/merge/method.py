@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
+from weightsurgery.delta.delta import WeightDelta
 from weightsurgery.delta.low_rank import LowRank
 from weightsurgery.delta.update import Update
 from weightsurgery.errors import SurgeryError, nearest
@@ -28,6 +29,10 @@ class Merge:
     """The recipe's and the weight's."""
     is_layer: bool
     """Whether it is a layer's matrix, and no vector or token table."""
+    entries: Sequence[WeightDelta | None] = ()
+    """Each input's update as it came, with the source that it was made on; None if it has none."""
+    scale: float = 1
+    """The factor that each update has been multiplied by since."""
     put: Put = stay
     """Moves values to the device for linear algebra."""
 

@@ -64,7 +64,7 @@ def plan_merge(
             continue
         if not any(parts) and not (method.interpolates and selection.keeps(*structure.spellings(name))):
             continue
-        merge = merge_of(weight, structure)
+        merge = replace(merge_of(weight, structure), entries=[delta.of(weight) for delta in deltas], scale=scale)
         if any(parts) or method.scales_base(merge):
             by_class = has_claims and any(is_head(entry) for delta in deltas if (entry := delta.of(weight)))
             updates[name] = _planned(method, merge, parts, _combiner(method, weight, by_class=by_class))
@@ -76,6 +76,8 @@ def plan_merge(
         plan,
         name="+".join(delta.finetune.name for delta in deltas),
         inputs=(*target.paths, *(path for delta in deltas for path in delta.finetune.origin.paths)),
+        opened=tuple(file for delta in deltas for file in delta.opened),
+        claims=tuple(claim for delta in deltas for claim in delta.claims),
         notes=(*plan.notes, *recipe.idle_settings([*structure.all_names, *additions.added])),
         # An average of two 16-bit models often lies halfway between neighbours, and one may equal the first.
         guarded=not method.interpolates,

@@ -7,6 +7,7 @@ from weightsurgery.linalg.panels import Panels, multiply
 from weightsurgery.linalg.procrustes import nearest_orthogonal
 from weightsurgery.linalg.svd import exact_gram, spectrum_of_gram
 from weightsurgery.ops.merge.method import Merge, MergeMethod, weighted_sum
+from weightsurgery.ops.merge.rounding import without_rounding
 from weightsurgery.tensors.matrices import as_tensor, upright
 from weightsurgery.tensors.tensor import Tensor
 from weightsurgery.tensors.views import Scaled, Zeros
@@ -20,7 +21,7 @@ def _mean(merge: Merge, updates: Sequence[Tensor]) -> Tensor:
 
 
 def _strong_directions(tall: Panels, most: int | None = None) -> tuple[Array, Array]:
-    """The singular values above the noise, and their right vectors."""
+    """The singular values above float32's noise, and their right vectors."""
     s, v = spectrum_of_gram(exact_gram(tall))
     strong = namespace(s).arange(int((s[:most] > _NOISE * s[0]).sum()), device=s.device)
     return s[strong], v[:, strong]
@@ -31,8 +32,8 @@ def task_singular_vectors(merge: Merge, updates: Sequence[Tensor]) -> Tensor:
     if not merge.is_layer:
         return _mean(merge, updates)
     parts = []
-    for update, weight in zip(updates, merge.weights, strict=True):
-        tall = upright(Scaled(update, weight), merge.put)
+    for update, entry, weight in zip(updates, merge.entries, merge.weights, strict=True):
+        tall = upright(Scaled(without_rounding(update, [entry], [merge.scale], merge.put), weight), merge.put)
         s, v = _strong_directions(tall, max(1, tall.shape[1] // len(updates)))
         parts.append((tall.times(v / s), s, v))
     long, s, short = (namespace(s).concat(part, axis=-1) for part in zip(*parts, strict=True))
@@ -48,7 +49,8 @@ def isotropic(merge: Merge, updates: Sequence[Tensor]) -> Tensor:
     """The summed update, with each of its singular values replaced by their mean."""
     if not merge.is_layer:
         return _mean(merge, updates)
-    total = weighted_sum(updates, merge.weights)
+    factors = [merge.scale * weight for weight in merge.weights]
+    total = without_rounding(weighted_sum(updates, merge.weights), merge.entries, factors, merge.put)
     tall = upright(total, merge.put)
     s, v = _strong_directions(tall)
     levelling = multiply(v * (s.sum() / max(1, len(s)) / s), v.T)
