@@ -143,3 +143,25 @@ def test_the_page_in_a_browser():
             table.get_by_role("button", name="cosine").click()
             values = [float(text) for text in table.locator("td:nth-child(4)").all_inner_texts()]
             assert len(values) == 301 and values == sorted(values, reverse=descending)
+
+
+@pytest.mark.parametrize("size", [1e200, 1e-200])
+def test_figures_hold_at_the_ends_of_float64s_range(cli, size):
+    states = [{name: tensor.double() for name, tensor in state.items()} for state in (weights(), nudged(weights(), 1))]
+    for name, state in zip("ab", states, strict=True):
+        save(f"{name}.safetensors", {key: size * tensor for key, tensor in state.items()})
+    found = json.loads(cli("inspect a.safetensors b.safetensors --json --html page.html").stdout)
+    expected = {layer.name: layer for layer in ws.inspect(*states).layers}
+    assert found["verdict"] == "related" and len(found["layers"]) == len(expected)
+    for layer in found["layers"]:
+        plain = expected[layer["name"]]
+        np.testing.assert_allclose(
+            [layer["drift"], layer["cosine"], layer["spectrum_change"], layer["source"]["norm"] / size],
+            [plain.drift, plain.cosine, plain.spectrum_change, plain.source.norm],
+        )
+
+
+def test_an_update_of_weights_too_large_to_multiply_is_refused():
+    source = {name: 1e200 * tensor.double() for name, tensor in weights().items()}
+    with pytest.raises(ws.SurgeryError, match="too large"):
+        ws.inspect(source, residuals=[{name: 1.1 * tensor for name, tensor in source.items()}])

@@ -1,8 +1,7 @@
-"""Inspects a checkpoint, a residual, or a pair of checkpoints with the residuals to be moved between them."""
+"""Inspects a checkpoint, a residual, a bank, or a pair of checkpoints with the residuals to be moved between them."""
 
 import math
-import shlex
-from collections import Counter
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -14,16 +13,19 @@ import numpy as np
 from weightsurgery.delta.align import delta_on
 from weightsurgery.delta.delta import WeightDelta
 from weightsurgery.diagnostics import measure
+from weightsurgery.diagnostics.banks import describe_bank
 from weightsurgery.diagnostics.report import Effect, LayerReport, Overlap, Report
 from weightsurgery.diagnostics.residuals import describe_residual
+from weightsurgery.diagnostics.verdict import census, judged
 from weightsurgery.documents import Document
 from weightsurgery.engine import execute
 from weightsurgery.engine.cost import factoring, total
 from weightsurgery.engine.device import Device, choose
 from weightsurgery.engine.staging import Destination
 from weightsurgery.errors import SurgeryError
-from weightsurgery.formats.checkpoint.reader import ModelLike, open_weights
-from weightsurgery.formats.registry import FineTuneLike, as_finetune, load_finetune, open_model
+from weightsurgery.formats.bank import MANIFEST
+from weightsurgery.formats.checkpoint.reader import ModelLike
+from weightsurgery.formats.registry import FineTuneLike, as_finetune, load_finetune, open_model, open_whole
 from weightsurgery.linalg.arrays import Put
 from weightsurgery.model.matching import match
 from weightsurgery.model.model import Model
@@ -31,8 +33,10 @@ from weightsurgery.model.selection import Selection
 from weightsurgery.model.structure import Structure
 from weightsurgery.model.weight import Weight, weights_in
 from weightsurgery.options import Globs, PathLike
-from weightsurgery.tensors import compare
 from weightsurgery.tensors.tensor import Tensor, is_matrix
+
+# Moving an update multiplies weights with each other, and the products must stay inside float64's range.
+_LARGEST_MOVED = 1e75
 
 
 def inspect(
@@ -54,14 +58,20 @@ def inspect(
     if top < 1:
         raise SurgeryError(f"--top must be at least 1, not {top}.")
     selection = Selection(include=include, exclude=exclude, rename=rename or {})
-    first = open_weights(source, "source")
+    page = Destination(Path(html), force=force) if html else None
+    if isinstance(source, str | os.PathLike) and (Path(source) / MANIFEST).is_file():
+        if target is not None or residuals or selection.has_globs:
+            raise SurgeryError(f"{source} is a bank. Inspect it by itself, or name one of its files.")
+        if page:
+            page.check([Path(source), *Path(source).rglob("*.safetensors"), Path(source) / MANIFEST])
+        return _published(describe_bank(Path(source)), page)
+    first = open_whole(source, "source")
     alone = as_finetune(first)
     if alone and (target is not None or residuals):
         raise SurgeryError(f"{first.label} is a residual. Compare it as: ws inspect SOURCE [TARGET] --residual R ...")
     second = None if target is None else open_model(target, "target")
     finetunes = [load_finetune(each, "residual") for each in residuals]
     inputs = [first, *([second] if second else []), *(each.origin for each in finetunes)]
-    page = Destination(Path(html), force=force) if html else None
     if page:
         page.check([path for each in inputs for path in each.paths])
     models = [] if alone else [first, *([second] if second else [])]
@@ -69,7 +79,7 @@ def inspect(
         *(each.structure.all_names for each in models), *(each.names for each in ([alone] if alone else finetunes))
     )
     if alone:
-        report = describe_residual(alone, selection)
+        report = describe_residual(alone, first, selection)
     else:
         pairs, unmatched = _pairs(first, second, selection)
         updates: dict[str, dict[str, WeightDelta]] = {}
@@ -100,7 +110,15 @@ def inspect(
             residuals=totals,
             overlaps=tuple(_overlap(a, b, [products for _, products in measured]) for a, b in combinations(totals, 2)),
         )
-        report = _judged(report, inputs) if second else replace(report, summary=_census(report, first))
+        if second:
+            report = judged(report, inputs, selected=selection.has_globs)
+        else:
+            report = replace(report, summary=census(report, first))
+    return _published(report, page)
+
+
+def _published(report: Report, page: Destination | None) -> Report:
+    """The report, once its page is written if one was asked for."""
     if page:
         from weightsurgery.diagnostics.page import render
 
@@ -153,6 +171,8 @@ def _layer(
     layer = measure.single(name, source, put) if target is None else measure.pair(name, source, target, top, put)
     if not updates or layer.status == "nan":
         return layer, {}
+    if any(side and (side.norm or 0) > _LARGEST_MOVED for side in (layer.source, layer.target)):
+        raise SurgeryError(f"{name} is too large to move an update on. Leave it out with --exclude {name!r}.")
     effects, products = measure.effects(updates, put)
     if not all(math.isfinite(effect.norm) for effect in effects):
         return replace(layer, status="nan"), {}
@@ -182,56 +202,3 @@ def _overlap(first: Effect, second: Effect, layers: Sequence[measure.Products]) 
     shared, signed, unsigned = np.sum([np.zeros(3), *(each[key] for each in layers if key in each)], 0).tolist()
     conflict = max(0.0, (unsigned - signed) / (2 * unsigned)) if unsigned else None
     return Overlap(*key, int(shared), signed / scale if scale else None, unsigned / scale if scale else None, conflict)
-
-
-def _faults(report: Report) -> str:
-    counts = Counter(layer.status for layer in report.worst_first())
-    words = {"nan": "with NaN or Inf", "zero": "zero", "constant": "constant"}
-    listed = [f"{counts[status]} {word}" for status, word in words.items() if counts[status]]  # type: ignore[index]
-    return f" Layers to look at: {', '.join(listed)}." if listed else ""
-
-
-def _census(report: Report, checkpoint: Model) -> str:
-    values = sum(tensor.size for tensor in checkpoint.tensors.values())
-    return (
-        f"{checkpoint.name} has {len(checkpoint.tensors)} tensors with {values:,} values; {len(report.layers)} "
-        f"matrices were measured.{_faults(report)}"
-    )
-
-
-def _judged(report: Report, inputs: Sequence[Model]) -> Report:
-    """The layers that a residual touches decide; without one, those that differ, unless that is only a new head."""
-    differing = [layer for layer in report.layers if layer.drift != 0]
-    voters = [layer for layer in report.layers if layer.residuals] or (
-        differing if len(differing) > 2 else report.layers
-    )
-    cosine = compare.median(layer.cosine for layer in voters or report.vectors)
-    source, target, *residuals = (shlex.quote(each.label) for each in inputs)
-    both = f"{report.inputs[0]} and {report.inputs[1]}"
-    arguments = f"--src {source} --tgt {target} " + (f"--residual {residuals[0]}" if residuals else "--tuned FINETUNE")
-    if cosine is None or cosine < compare.RELATED:
-        reason = (
-            "no matching layers can be compared"
-            if cosine is None
-            else f"the median cosine of their layers is {cosine:.3f}"
-        )
-        summary = (
-            f"{both} are unrelated: {reason}. No weight arithmetic will move a fine-tune between them, but "
-            "distillation on a few unlabelled samples can."
-        )
-        command = f"ws refine {arguments} --samples SAMPLES -o OUT"
-        return replace(
-            report, verdict="unrelated", median_cosine=cosine, summary=summary + _faults(report), next_command=command
-        )
-    drift = compare.median(layer.drift for layer in voters or report.vectors) or 0
-    summary = (
-        f"{both} are related: {len(differing)} of {len(report.layers)} matrices differ, with a median cosine of "
-        f"{cosine:.4f} and a median drift of {drift:.1%}."
-    )
-    distance = max((effect.teleport_vs_addition or 0 for effect in report.residuals), default=None)
-    if distance is not None:
-        summary += f" Teleporting differs from plain addition by {distance:.1%} of the update."
-    command = f"ws {'analogy' if distance is not None and distance < 0.01 else 'teleport'} {arguments}"
-    return replace(
-        report, verdict="related", median_cosine=cosine, summary=summary + _faults(report), next_command=command
-    )

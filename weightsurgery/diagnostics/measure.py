@@ -21,7 +21,7 @@ from weightsurgery.tensors.compare import same_values
 from weightsurgery.tensors.matrices import energy_of, upright
 from weightsurgery.tensors.precision import Values
 from weightsurgery.tensors.tensor import Tensor, is_matrix
-from weightsurgery.tensors.views import Difference
+from weightsurgery.tensors.views import Scaled
 
 Products = dict[tuple[str, str], Values]
 """For each pair of residuals, over one tensor: 1, a·b and |a|·|b|."""
@@ -31,33 +31,40 @@ NEAR = 1e-5
 _IMAGE = 64
 
 
-def status_of(tensor: Tensor) -> Status:
+def _status_and_unit(tensor: Tensor) -> tuple[Status, float]:
+    """Also a unit in which its squares stay inside float64's range: 1, or a power of two near its largest value."""
     ranges = np.array([(block.min(), block.max()) for block in tensor.blocks()] or [(0, 1)])
     low, high = float(ranges.min()), float(ranges.max())
     if not math.isfinite(low) or not math.isfinite(high):
-        return "nan"
-    return "zero" if low == high == 0 else "constant" if low == high and tensor.size > 1 else "ok"
+        return "nan", 1.0
+    exponent = math.frexp(max(-low, high))[1]
+    unit = 1.0 if abs(exponent) < 200 else 2.0 ** min(max(exponent, -1000), 1000)
+    return "zero" if low == high == 0 else "constant" if low == high and tensor.size > 1 else "ok", unit
 
 
 def _describe(tensor: Tensor, top: int, put: Put) -> tuple[Spectrum, Leading | None]:
-    status = status_of(tensor)
+    status, unit = _status_and_unit(tensor)
     if status == "nan":
         return Spectrum(status), None
+    tensor = tensor if unit == 1 else Scaled(tensor, 1 / unit)
+    norm = unit * math.sqrt(energy_of(tensor))
+    if norm == math.inf:
+        return Spectrum("nan"), None
     if status == "zero" or not is_matrix(tensor.shape):
-        return Spectrum(status, math.sqrt(energy_of(tensor))), None
+        return Spectrum(status, norm), None
     found = leading(upright(tensor, put), top)
     s = to_numpy(found.s)
     present = s[s > RANK_TOLERANCE * s[0]]
     shares, close = present / present.sum(), -np.diff(present) < NEAR * s[0]
     spectrum = Spectrum(
         status,
-        norm=float(np.linalg.norm(s)),
+        norm=unit * float(np.linalg.norm(s)),
         rank=present.size,
         effective_rank=math.exp(-float(shares @ np.log(shares))),
         stable_rank=float(np.sum((s / s[0]) ** 2)),
         condition_number=float(s[0] / s[-1]) if present.size == s.size else None,
         near_repeated=int(np.sum(np.append(close, False) | np.append(False, close))),
-        singular_values=s,
+        singular_values=unit * s,
     )
     return spectrum, found
 
@@ -65,6 +72,16 @@ def _describe(tensor: Tensor, top: int, put: Put) -> tuple[Spectrum, Leading | N
 def single(name: str, tensor: Tensor, put: Put) -> LayerReport:
     spectrum, _ = _describe(tensor, 0, put)
     return LayerReport(name, tensor.shape, spectrum.status, spectrum)
+
+
+def _drift_and_cosine(source: Tensor, target: Tensor, old_norm: float, new_norm: float) -> tuple[float, float]:
+    """‖B − A‖ / ‖A‖ and ⟨A, B⟩ / ‖A‖‖B‖. Values are divided before they are multiplied, so nothing overflows."""
+    unit, moved, product = max(old_norm, new_norm), 0.0, 0.0
+    for blocks in zip(source.blocks(), target.blocks(), strict=True):
+        old, new = (block.astype(np.float64, copy=False) for block in blocks)
+        moved += energy(new / unit - old / unit)
+        product += float((old / old_norm) @ (new / new_norm))
+    return math.sqrt(moved) * (unit / old_norm), min(1.0, max(-1.0, product))
 
 
 def pair(name: str, source: Tensor, target: Tensor, top: int, put: Put) -> LayerReport:
@@ -75,12 +92,11 @@ def pair(name: str, source: Tensor, target: Tensor, top: int, put: Put) -> Layer
     report = LayerReport(name, source.shape, max(before.status, after.status, key=order.index), before, after)
     if before.norm is None or after.norm is None:
         return report
-    moved = 0.0 if same else energy_of(Difference(target, source))
-    report = replace(report, drift=math.sqrt(moved) / before.norm if before.norm else None if moved else 0.0)
-    if before.norm and after.norm:
-        cosine = (before.norm**2 + after.norm**2 - moved) / (2 * before.norm * after.norm)
-        report = replace(report, cosine=min(1.0, max(-1.0, cosine)))
-    if old is None or new is None:
+    if not before.norm or not after.norm:
+        return replace(report, drift=1.0 if before.norm else None if after.norm else 0.0)
+    drift, cosine = (0.0, 1.0) if same else _drift_and_cosine(source, target, before.norm, after.norm)
+    report = replace(report, drift=drift if drift < math.inf else None, cosine=cosine)
+    if old is None or new is None or before.singular_values is None or after.singular_values is None:
         return report
     count = min(old.u.shape[1], new.u.shape[1])
     cross = new.u[:, :count].T @ old.u[:, :count]
@@ -91,7 +107,7 @@ def pair(name: str, source: Tensor, target: Tensor, top: int, put: Put) -> Layer
         max_angle_deg=float(left[-1]),
         right_max_angle_deg=float(right[-1]),
         procrustes_error=0.0 if same else math.sqrt(2 - 2 * float(cosines[0].mean())),
-        spectrum_change=math.sqrt(energy(new.s - old.s)) / before.norm,
+        spectrum_change=math.hypot(*(after.singular_values - before.singular_values)) / before.norm,
         angles_deg=left,
         right_angles_deg=right,
         alignment=np.abs(to_numpy(cross)[:_IMAGE, :_IMAGE]).astype(np.float32),

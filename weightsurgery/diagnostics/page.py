@@ -43,12 +43,13 @@ def render(report: Report) -> str:
     kinds = {kind: own for kind, own in kinds.items() if any(layer.drift for layer in own)} or kinds
     largest = sorted(kinds, key=lambda kind: -len(kinds[kind]))[:_MOST_PLOTS]
     pictured = [layer for layer in report.worst_first() if layer.alignment is not None and layer.drift]
+    details = (tables.side_files(report), tables.layers(report), tables.effects(report))
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     template = environment.from_string(resources.files(__package__).joinpath("page.html").read_text("utf-8"))
     return template.render(
         report=report,
         overview=tables.overview(report),
-        details=[table for table in (tables.layers(report), tables.effects(report)) if table.rows],
+        details=[table for table in details if table.rows],
         maps=_heat_maps(report),
         plots={kind: _curves(kinds[kind]) for kind in largest},
         unplotted=len(kinds) - len(largest),

@@ -79,8 +79,15 @@ class Overlap:
 
 
 @dataclass(frozen=True)
+class SideFile:
+    name: str
+    holder: str
+    """The residual that it is in, or a bank's source."""
+
+
+@dataclass(frozen=True)
 class Report:
-    subject: Literal["checkpoint", "pair", "residual"]
+    subject: Literal["checkpoint", "pair", "residual", "bank"]
     inputs: tuple[str, ...]
     summary: str
     verdict: Literal["related", "unrelated"] | None = None
@@ -94,13 +101,17 @@ class Report:
     """Each residual's figures over all its layers."""
     overlaps: tuple[Overlap, ...] = ()
     updates: tuple[UpdateReport, ...] = ()
+    side_files: tuple[SideFile, ...] = ()
     about: Document = field(default_factory=dict)
 
     def as_json(self) -> Document:
         document: Document = _plain(self)
-        updates, _ = document.pop("updates"), document.pop("about")
+        updates = document.pop("updates")
+        del document["about"], document["side_files"]
         if self.subject == "residual":
             document["layers"] = updates
+        if self.subject in ("residual", "bank"):
+            document["side_files"] = sorted({file.name for file in self.side_files})
         return document | self.about
 
     def worst_first(self) -> list[LayerReport]:

@@ -5,13 +5,16 @@ import math
 from weightsurgery.delta.dense import Dense
 from weightsurgery.delta.finetune import FineTune
 from weightsurgery.delta.update import Update
-from weightsurgery.diagnostics.report import Report, UpdateReport
+from weightsurgery.diagnostics import side_files
+from weightsurgery.diagnostics.report import Report, SideFile, UpdateReport
 from weightsurgery.documents import Document
+from weightsurgery.model.model import Model
 from weightsurgery.model.selection import Selection
 from weightsurgery.tensors.views import as_real
 
 
-def describe_residual(residual: FineTune, selection: Selection) -> Report:
+def describe_residual(residual: FineTune, file: Model, selection: Selection) -> Report:
+    """`file` is what the residual was read from, with all that it stores."""
     updates = []
     for name, change in residual.changes.items():
         if change.update and selection.keeps(name):
@@ -24,13 +27,13 @@ def describe_residual(residual: FineTune, selection: Selection) -> Report:
         "kind": residual.kind,
         "parent": parent or None,
         "bytes": size,
-        "side_files": sorted(residual.side.after) if residual.side else [],
     }
     summary = (
         f"{residual.name} is a residual of {parent.get('name', 'an unnamed model')}, of kind {residual.kind}: "
         f"{len(updates)} tensors in {size:,} bytes."
     )
-    return Report("residual", (residual.origin.name,), summary, updates=tuple(updates), about=about)
+    held = tuple(SideFile(name, residual.name) for name in side_files.in_residual(file))
+    return Report("residual", (residual.origin.name,), summary, updates=tuple(updates), side_files=held, about=about)
 
 
 def _parent(residual: FineTune) -> Document:

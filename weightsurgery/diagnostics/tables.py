@@ -89,6 +89,10 @@ def layers(report: Report) -> Table:
     return _table("Layers, worst first", [*_NAME, *figures, *status], worst)
 
 
+def side_files(report: Report) -> Table:
+    return _table("Side files", _columns("file|name|", "held by|holder|"), report.side_files)
+
+
 def effects(report: Report) -> Table:
     pairs = [(layer, effect) for layer in report.worst_first() for effect in layer.residuals]
     table = _table("What the methods do to each layer's update", _EFFECT, [effect for _, effect in pairs])
