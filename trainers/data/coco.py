@@ -30,6 +30,7 @@ class _Annotation(pydantic.BaseModel, allow_inf_nan=False):
 class _Category(pydantic.BaseModel, coerce_numbers_to_str=True):
     id: int
     name: str
+    supercategory: object = None
 
 
 class _File(pydantic.BaseModel):
@@ -72,7 +73,18 @@ def read_coco(path: Path) -> Dataset:
         )
         for image, name in zip(file.images, files, strict=True)
     ]
-    return Dataset(path, {name: number for number, name in names.items()}, with_true_sizes(pictures))
+    return Dataset(path, _classes(file), with_true_sizes(pictures))
+
+
+def _classes(file: _File) -> dict[str, int]:
+    """Each class's id. Roboflow lists the classes' parent as a category too, often under the name of one of them."""
+    used = {note.category_id for note in file.annotations}
+
+    def is_only_a_parent(category: _Category) -> bool:
+        has_children = any(other.supercategory == category.name for other in file.categories)
+        return category.supercategory == "none" and category.id not in used and has_children
+
+    return {category.name: category.id for category in file.categories if not is_only_a_parent(category)}
 
 
 def _image_folder(path: Path, files: list[str]) -> Path:

@@ -1,17 +1,17 @@
 """Opens whatever `--data` names."""
 
-import re
 from dataclasses import replace
 from pathlib import Path
 
 from trainers.data.cityscapes import read_cityscapes
 from trainers.data.coco import read_coco
 from trainers.data.dataset import Dataset, canonical_name, normalize_spaces
+from trainers.data.splits import choose_split, is_named_for
+from trainers.data.yolo import read_yolo
 from weightsurgery import SurgeryError
-from weightsurgery.toolkit import PathLike, some
+from weightsurgery.toolkit import PathLike
 
 DataLike = PathLike | Dataset
-_SPLIT_SPELLINGS = {"train": ("train", "trainval"), "val": ("val", "valid", "validation")}
 
 
 def open_dataset(data: DataLike, split: str | None = None, *, purpose: str = "train") -> Dataset:
@@ -37,39 +37,45 @@ def open_dataset(data: DataLike, split: str | None = None, *, purpose: str = "tr
 
 
 def _read(path: Path, asked: str | None, split: str) -> Dataset:
-    if path.is_file() and path.suffix.lower() not in (".yaml", ".yml", ".txt"):
-        return read_coco(path)
+    if path.is_file():
+        return _read_file(path, asked, split)
     if (path / "gtFine").is_dir() or path.name.startswith("leftImg8bit"):
         return read_cityscapes((path / "leftImg8bit" if (path / "gtFine").is_dir() else path).absolute(), split)
-    cocos = [
-        file for pattern in ("*.json", "annotations/*.json", "*/_annotations.coco.json") for file in path.glob(pattern)
-    ]
-    yamls = [path] if path.is_file() else [*path.glob("*.yaml"), *path.glob("*.yml")]
-    xmls = any(next(path.glob(pattern), None) for pattern in ("[Aa]nnotations/*.xml", "*.xml"))
-    if cocos and not xmls:
-        instances = [file for file in cocos if file.name.startswith("instances_")]
-        return read_coco(_choose(instances or cocos, path, asked, split))
-    from trainers.data.yolo_voc import read_voc, read_yolo
-
-    if path.is_file() and path.suffix.lower() == ".txt":
-        return read_voc(path.absolute().parents[2], path)
-    if xmls:
+    if _holds_voc(path):
         listings = [file for file in path.glob("ImageSets/Main/*.txt") if "_" not in file.stem]
-        return read_voc(path, _choose(listings, path, asked, split) if listings or asked else None)
+        return _read_voc(path, choose_split(listings, path, asked, split) if listings or asked else None)
+    patterns = ("*.json", "annotations/*.json", "*/_annotations.coco.json")
+    if cocos := {file for pattern in patterns for file in path.glob(pattern)}:
+        instances = [file for file in cocos if file.name.startswith("instances_")]
+        return read_coco(choose_split(instances or list(cocos), path, asked, split))
+    yamls = [*path.glob("[!.]*.yaml"), *path.glob("[!.]*.yml")]
     if len(yamls) == 1:
         return read_yolo(yamls[0], split)
+    if folders := [folder for folder in path.glob("[!.]*") if _holds_voc(folder)]:
+        return _read(choose_split(folders, path, asked, split), None, split)
     raise SurgeryError(
         f"{path} holds no COCO JSON, YOLO data.yaml, VOC Annotations or Cityscapes gtFine. Name the file."
     )
 
 
-def _choose(files: list[Path], folder: Path, asked: str | None, split: str) -> Path:
-    files = sorted(file for file in files if not file.name.startswith("."))
-    if len(files) == 1 and not asked:
-        return files[0]
-    for word in _SPLIT_SPELLINGS.get(split, (split,)):
-        fitting = [f for f in files if re.search(rf"(?<![a-z]){re.escape(word)}(?![a-z])", str(f.relative_to(folder)))]
-        if len(fitting) == 1:
-            return fitting[0]
-    names = some((str(file.relative_to(folder)) for file in files), 6) or "no splits"
-    raise SurgeryError(f"{folder} has no single {split} split (it has {names}). Name the file, or pass --split.")
+def _read_file(path: Path, asked: str | None, split: str) -> Dataset:
+    suffix, whole = path.suffix.lower(), path.absolute()
+    if suffix in (".yaml", ".yml"):
+        return read_yolo(path, split)
+    if asked and not is_named_for(f"{whole.parent.name}/{path.name}", asked):
+        raise SurgeryError(f"{path} is one split, and is not named {asked}. Give its folder, or leave --split out.")
+    if suffix == ".txt" and whole.parent.parent.name == "ImageSets":
+        return _read_voc(whole.parents[2], path)
+    if suffix in (".txt", ".xml"):
+        raise SurgeryError(f"{path} is only a part of a data set. Give its folder, or YOLO's data.yaml.")
+    return read_coco(path)
+
+
+def _holds_voc(folder: Path) -> bool:
+    return any(next(folder.glob(pattern), None) for pattern in ("[Aa]nnotations/*.[xX][mM][lL]", "*.[xX][mM][lL]"))
+
+
+def _read_voc(root: Path, listing: Path | None) -> Dataset:
+    from trainers.data.voc import read_voc  # supervision is slow to import.
+
+    return read_voc(root, listing)

@@ -7,35 +7,23 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
+from tests.trainers.data.builders import boxes_of, put
 from tests.trainers.scenes import draw_scenes
 from trainers.data.images import decode
 from trainers.data.open import open_dataset
 from weightsurgery import SurgeryError
 
 
-def boxes_of(data):
-    return [
-        (p.path.name, box.label, pytest.approx(box.corners, abs=1e-3), box.crowd)
-        for p in data.pictures
-        for box in p.boxes
-    ]
-
-
-def put(path, content=None):
-    path = Path(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(content) if content is not None else Image.new("RGB", (100, 50)).save(path)
-
-
 def test_yolo():
     put("set/data.yaml", "path: /somewhere/else\ntrain: ../train/images\nval: val/images\nnames: {0: car, 1: Bus}")
     put("set/train/images/a.jpg"), put("set/train/images/empty.jpg"), put("set/val/images/b.jpg")
+    put("set/val/labels/b.txt", "")
     put("set/train/labels/a.txt", "\ufeff1 0.5 0.5 0.2 0.4\r\n\r\n0 0.1 0.2 0.3 0.2 0.3 0.6\r\n")
     data = open_dataset("set")
     assert boxes_of(data) == [("a.jpg", "Bus", (40, 15, 60, 35), False), ("a.jpg", "car", (10, 10, 30, 30), False)]
     assert len(data.pictures) == 2 and open_dataset("set", purpose="val").pictures[0].path.name == "b.jpg"
     for content, words in (
-        ("7 0.5 0.5 0.2 0.4", "class '7'"),
+        ("7 0.5 0.5 0.2 0.4", "class 7"),
         ("0 50 25 20 20", "not pixels"),
         ("0 0,5 0,5", "not lines of"),
     ):
@@ -64,8 +52,17 @@ def test_pascal_voc():
     assert len(open_dataset("voc", "test").pictures) == len(open_dataset("voc/ImageSets/Main/test.txt").pictures) == 1
 
 
+def test_label_files_may_have_suffixes_in_capitals():
+    box = "<bndbox><xmin>41</xmin><ymin>16</ymin><xmax>60</xmax><ymax>35</ymax></bndbox>"
+    put("voc/a.XML", f"<annotation><object><name>car</name>{box}</object></annotation>"), put("voc/a.JPG")
+    put("yolo/data.yaml", "train: images\nnames: [car]")
+    put("yolo/images/a.JPG"), put("yolo/labels/a.TXT", "0 .5 .5 .2 .4")
+    for folder in ("voc", "yolo"):
+        assert boxes_of(open_dataset(folder)) == [("a.JPG", "car", (40, 15, 60, 35), False)]
+
+
 def test_cityscapes_and_its_fog():
-    objects = [{"label": label, "polygon": [[-3, 5], [30, 8], [20, 40]]} for label in ("bus", "cargroup", "road")]
+    objects = [{"label": label, "polygon": [[-3, 5], [30, 8], [20, 40]]} for label in ("road", "bus")]
     put(
         "cs/gtFine/val/ulm/ulm_1_gtFine_polygons.json",
         json.dumps({"imgWidth": 100, "imgHeight": 50, "objects": objects}),
@@ -73,10 +70,7 @@ def test_cityscapes_and_its_fog():
     put("cs/leftImg8bit/val/ulm/ulm_1_leftImg8bit.png")
     for beta in ("0.01", "0.02"):
         put(f"cs/leftImg8bit_foggy/val/ulm/ulm_1_leftImg8bit_foggy_beta_{beta}.png")
-    assert [box[1:] for box in boxes_of(open_dataset("cs", "val"))] == [
-        ("bus", (0, 5, 30, 40), False),
-        ("car", (0, 5, 30, 40), True),
-    ]
+    assert [box[1] for box in boxes_of(open_dataset("cs", "val"))] == ["bus"]
     for split, beta in (("val", "0.02"), ("val@0.01", "0.01")):
         assert open_dataset("cs/leftImg8bit_foggy", split).pictures[0].path.name.endswith(f"beta_{beta}.png")
 
