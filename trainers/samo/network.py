@@ -92,7 +92,6 @@ class Network(nn.Module):
             first = next(layer for layer in self.experts.modules() if isinstance(layer, nn.Conv2d))
             self.gate = Gate(first.in_channels, units.count)
         self.transform, self.rpn, self.roi_heads = detector.transform, detector.rpn, detector.roi_heads
-        self.transform._skip_resize = True  # Images come resized already, with Pillow's antialiasing.
         for head in (self.rpn.head, self.roi_heads.box_predictor):
             head.register_forward_hook(_in_float32)
         self.roi_heads.box_head.register_forward_pre_hook(
@@ -101,7 +100,9 @@ class Network(nn.Module):
 
     def shared(self, images: Sequence[Tensor]) -> tuple[ImageList, Tensor]:
         """The normalised batch and its shared features. Padding to a multiple of 32 keeps the anchors' stride."""
-        batch, _ = self.transform(list(images))
+        # Images come resized already, with Pillow's antialiasing. The transform's `forward` would resize them again.
+        padded = self.transform.batch_images([self.transform.normalize(image) for image in images])
+        batch = ImageList(padded, [(image.shape[1], image.shape[2]) for image in images])
         return batch, self.backbone(batch.tensors.contiguous(memory_format=torch.channels_last))
 
     def masks(self, batch: ImageList, shared: Tensor, margin: float | None = None) -> Tensor:

@@ -1,11 +1,15 @@
 """The network against torchvision's, and its routing among experts."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
+from PIL import Image
 
 from tests.trainers.builders import network_of
+from trainers.evaluation.detect import detect
+from trainers.samo.files import as_input
 from trainers.samo.network import Network, plain_detector
 from weightsurgery.model.families.samo import Architecture
 
@@ -38,3 +42,14 @@ def test_the_other_backbones_give_torchvisions_losses(backbone, side):
     with torch.no_grad():
         ours = torch.manual_seed(0) and network.losses(*network.shared(images), targets)
         torch.testing.assert_close(ours, torch.manual_seed(0) and detector(images, targets), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("size", [32, 128])
+def test_another_image_size_gives_the_boxes_of_torchvision_at_that_size(made, size):
+    network, file = network_of(made["base"]), made["data"].parent / "images/1.png"
+    reference = plain_detector(replace(network.architecture, image_size=size)).eval()
+    reference.load_state_dict(network.state_dict())
+    with torch.no_grad():
+        expected = reference([as_input(Image.open(file), size)])[0]["boxes"] * 64 / size
+    found = detect(made["base"], [file], image_size=size, threshold=0)["1.png"]
+    torch.testing.assert_close(torch.tensor([each["box"] for each in found]), expected, atol=0.05, rtol=0)
