@@ -12,7 +12,7 @@ import transformers
 import weightsurgery as ws
 from weightsurgery import SurgeryError
 from weightsurgery.nn import state_dict
-from weightsurgery.toolkit import has_tokenizer, some
+from weightsurgery.toolkit import documents, has_tokenizer, some
 
 _UNLIMITED = 1 << 30
 
@@ -56,8 +56,16 @@ def configuration(checkpoint: ws.Model, classes: Any) -> Any:
         raise SurgeryError(
             f"{checkpoint.label} has no config.json for a suitable model of transformers (found: {kind})."
         )
-    with silenced():
-        return transformers.CONFIG_MAPPING[kind].from_dict(dict(checkpoint.config))
+    # Only the way through a file decodes what transformers encodes in one, such as {"__float__": "Infinity"}.
+    with tempfile.TemporaryDirectory() as folder, silenced():
+        Path(folder, "config.json").write_bytes(documents.readable(checkpoint.config))
+        try:
+            return transformers.CONFIG_MAPPING[kind].from_pretrained(folder)
+        except Exception as error:  # Config classes check their fields with errors of every type.
+            reason = " ".join(str(error).split())[:300].replace(folder, checkpoint.label)
+            raise SurgeryError(
+                f"transformers refuses the config.json of {checkpoint.label} ({reason}). Correct it."
+            ) from None
 
 
 def max_positions(config: Any) -> int:
