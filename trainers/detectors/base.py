@@ -35,6 +35,8 @@ class Detector(ABC):
     """Globs for the modules that experts train."""
     slow: ClassVar[tuple[str, ...]] = ("*.sampling_offsets.*", "*.reference_points*", "*backbone.*")
     """Globs for the parameters that train at a tenth of the rate."""
+    unused: ClassVar[tuple[str, ...]] = ()
+    """Globs for parameters that no output depends on, and that a checkpoint may therefore lack."""
 
     def __init__(self, model: Any, checkpoint: ws.Model, image_size: int | None) -> None:
         self.model, self.checkpoint = model.eval().requires_grad_(False), checkpoint
@@ -56,6 +58,10 @@ class Detector(ABC):
     def adapts(self, name: str) -> bool:
         """Whether experts train the parameter of this name."""
         return any(fnmatchcase(name, glob) for glob in self.adapted)
+
+    def uses(self, name: str) -> bool:
+        """Whether the outputs depend on the parameter of this name."""
+        return not any(fnmatchcase(name, glob) for glob in self.unused)
 
     def trains_slowly(self, name: str) -> bool:
         """Whether the parameter of this name trains at a tenth of the rate."""

@@ -5,7 +5,7 @@ The losses are computed here and not by transformers, whose encoder terms are cu
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -30,6 +30,7 @@ class GroundingDino(Detector):
         f"model.encoder.layers.*.{module}.*"
         for module in ("text_enhancer_layer.self_attn", "fusion_layer.attn", "deformable_layer.self_attn")
     )
+    unused = ("*.swin.layernorm.*",)  # transformers adds it. The published checkpoint does not have it.
 
     def __init__(self, model: Any, checkpoint: ws.Model, image_size: int | None) -> None:
         super().__init__(model, checkpoint, image_size)
@@ -84,12 +85,41 @@ class GroundingDino(Detector):
                 self._text = text
         return transformers.modeling_outputs.BaseModelOutput(last_hidden_state=text.expand(len(inputs[0]), -1, -1))
 
+    def _placing_modules(self) -> set[torch.nn.Module]:
+        """The modules behind sampling points and boxes. In bfloat16 they would be off by several pixels."""
+        core = self.model.model
+        attentions = [layer.deformable_layer.self_attn for layer in core.encoder.layers]
+        attentions += [layer.encoder_attn for layer in core.decoder.layers]
+        proposing = [core.encoder_output_bbox_embed] if self.model.config.two_stage else []
+        # transformers builds the reference points in the dtype of the input projections' results.
+        return {
+            *core.input_proj_vision,
+            *(each.sampling_offsets for each in attentions),
+            *self.model.bbox_embed,
+            *proposing,
+        }
+
+    def _check_size(self, shapes: list[torch.Size]) -> None:
+        """Each query starts from a position of its own in the feature maps, whose heights and widths are `shapes`."""
+        config, positions = self.model.config, sum(shape.numel() for shape in shapes)
+        height, width = shapes[-1]
+        for _ in range(config.num_feature_levels - len(shapes)):
+            height, width = (height + 1) // 2, (width + 1) // 2
+            positions += height * width
+        if config.two_stage and positions < config.num_queries:
+            raise SurgeryError(
+                f"At a short side of {self.short}, an image has {positions} positions for the {config.num_queries} "
+                f"queries of {self.checkpoint.label}. Raise --image-size."
+            )
+
     def _forward(self, batch: Sequence[Features], *, every_layer: bool) -> tuple[Tensor, Tensor]:
         """Token logits and boxes; (layers, batch, queries, ·). With every layer, the encoder's proposals come last."""
         model, core = self.model, self.model.model
         levels = [padded(maps) for maps in zip(*batch, strict=True)]
         mask, ids = levels[0][1], self._ids.expand(len(batch), -1)
+        self._check_size([mask.shape[1:] for _, mask in levels])
         with (
+            _in_float32(self._placing_modules()),
             _patched_forward(core.backbone.conv_encoder, lambda *_: levels),
             _patched_forward(core.text_backbone, self._encode_text),
         ):
@@ -142,6 +172,20 @@ def _patched_forward(module: Any, forward: Callable[..., Any]) -> Iterator[None]
         yield
     finally:
         del module.forward
+
+
+@contextlib.contextmanager
+def _in_float32(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
+    """Exempt these modules from autocast for a while. Each takes one tensor."""
+
+    def forward(own: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
+        with torch.autocast(values.device.type, enabled=False):
+            return own(values.float())
+
+    with contextlib.ExitStack() as stack:
+        for module in modules:
+            stack.enter_context(_patched_forward(module, forward))
+        yield
 
 
 DETECTOR = GroundingDino

@@ -41,3 +41,23 @@ def test_prompts_that_cannot_work_are_refused(made):
         detector.set_prompt(["bus", "Bus."])
     with pytest.raises(ws.SurgeryError, match="reads 20"):
         detector.set_prompt(["bus " * 30])
+
+
+@pytest.mark.parametrize("kind", ["grounding-dino", "mm-grounding-dino"])
+def test_bfloat16_leaves_the_sampling_points_where_float32_has_them(made, kind):
+    detector, points = open_detector(ws.open_model(made[kind]), CPU), []
+    detector.set_prompt(["bus"])
+    sampler = detector.model.model.encoder.layers[0].deformable_layer.self_attn.attn
+    sampler.register_forward_pre_hook(lambda _, given: points.append(given[4].float()))
+    features = detector.stem(torch.randn(3, 64, 1333, generator=torch.Generator().manual_seed(0)))
+    for enabled in (False, True):
+        with torch.autocast("cpu", torch.bfloat16, enabled=enabled):
+            detector.scores([features])
+    assert 1333 * (points[0] - points[1])[..., 0].abs().max() < 0.5
+
+
+def test_an_image_too_small_for_the_queries_is_refused(made):
+    detector = open_detector(ws.open_model(made["grounding-dino"]), CPU)
+    detector.set_prompt(["bus"])
+    with pytest.raises(ws.SurgeryError, match="7 positions for the 10 queries"):
+        detector.scores([detector.stem(torch.randn(3, 16, 16))])
