@@ -3,15 +3,17 @@
 Everything random is a function of the seed and the step, so resuming needs only the weights and the optimiser's state.
 """
 
+import contextlib
 import hashlib
 import json
 import math
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -19,14 +21,17 @@ import numpy as np
 import torch
 
 from trainers.config import TrainingSettings
-from trainers.runtime import Runtime
+from trainers.failures import is_out_of_memory, writing
+from trainers.runtime import Runtime, without_tf32
 from weightsurgery import SurgeryError
 from weightsurgery.toolkit import Destination, Document, progress_bar
 
 Batch = TypeVar("Batch")
+Written = TypeVar("Written")
 # Settings that may differ between a killed run and its continuation.
 RUNTIME_ONLY_SETTINGS = {"device", "progress", "save_every", "cache"}
 _PREFETCHED_STEPS = 4
+_THEN_REPEAT = "Free some space there or allow writing, then repeat the command: it goes on from its last saved state."
 # What random numbers are for. Each purpose has a stream of its own.
 _FOR_ORDER, _FOR_LOADING, _FOR_TORCH = range(3)
 
@@ -49,6 +54,10 @@ class Task(ABC, Generic[Batch]):
     @abstractmethod
     def losses(self, batch: Batch) -> Mapping[str, torch.Tensor]:
         """The terms whose sum is minimised."""
+
+    def parameters(self) -> list[torch.nn.Parameter]:
+        """The trained parameters of all groups."""
+        return [parameter for members, _ in self.parameter_groups() for parameter in members]
 
     def order(self, rng: np.random.Generator, batch_size: int) -> np.ndarray:
         """The examples' indices, in the order of one epoch."""
@@ -93,60 +102,108 @@ class TrainingStats:
     resumed_from: int = 0
 
 
+class _TrialEnded(Exception):
+    """Leaves a staging area without publishing what is in it."""
+
+
 class Run:
     """A training run. Beside its output it keeps `<out>.metrics.jsonl`, and `<out>.resume` until `finish`."""
 
     def __init__(
         self, out: Path, schedule: TrainingSettings, runtime: Runtime, identity: Document, *, force: bool
     ) -> None:
-        self.schedule, self.runtime = schedule, runtime
-        self._saved, self._log = (out.with_name(f"{out.name}.{suffix}") for suffix in ("resume", "metrics.jsonl"))
-        described = [identity, schedule.model_dump(mode="json", exclude=RUNTIME_ONLY_SETTINGS), runtime.processes]
+        self.schedule, self.runtime, self._out = schedule, runtime, out.expanduser()
+        self._saved, self._log = (self._out.with_name(f"{out.name}.{end}") for end in ("resume", "metrics.jsonl"))
+        # A step's examples may be divided anew, so that a run that ran out of memory can go on in smaller batches.
+        self._per_step = schedule.batch_size * schedule.accumulate * runtime.processes
+        settings = schedule.model_dump(mode="json", exclude={*RUNTIME_ONLY_SETTINGS, "batch_size", "accumulate"})
+        described = [identity, settings, self._per_step]
         self._signature = hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()
         self._earlier = self._earlier_state(force)
+        self._save_result: Callable[[], None] | None = None
+
+    def try_writing(self, parameters: Sequence[torch.nn.Parameter], write: Callable[[Path], object]) -> None:
+        """Before training, write an output and discard it, so that whatever would stop the real one shows now."""
+        if self.runtime.rank == 0:
+            trial = Destination(self._out.with_name(f"{self._out.name}.trial"))
+            remedy = "Free some space there or allow writing, or choose another -o."
+            with (
+                writing(self._out, remedy),
+                _nudged(parameters),
+                contextlib.suppress(_TrialEnded),
+                trial.staged() as draft,
+            ):
+                write(draft.with_name(self._out.name))
+                raise _TrialEnded
+        self.runtime.wait()
 
     def train(self, task: Task[Any]) -> TrainingStats:
         """Optimise the task's parameters, from where a killed run stopped if there was one."""
         schedule, runtime = self.schedule, self.runtime
         groups = [{"params": members, "share": share} for members, share in task.parameter_groups() if members]
         optimiser = task.optimiser(groups, schedule.lr, weight_decay=schedule.weight_decay, fused=True)
-        parameters = [parameter for members, _ in task.parameter_groups() for parameter in members]
-        per_step = schedule.batch_size * schedule.accumulate * runtime.processes
-        per_epoch = math.ceil(task.count / per_step)
+        parameters = task.parameters()
+        per_epoch = math.ceil(task.count / self._per_step)
         steps = per_epoch * schedule.epochs
         if schedule.max_steps:
             steps = min(steps, schedule.max_steps)
-        history = self._resume(parameters + task.state(), optimiser)
+        history, has_ended = self._resume(parameters + task.state(), optimiser)
+        save = partial(self._save, parameters + task.state(), optimiser, history)
         first = len(history)
         started = saved = time.monotonic()
         with progress_bar(steps, runtime.progress, "step") as advance:
             advance(first)
-            for step, batches in self._batches(task, range(first, steps), per_epoch):
+            for step, loading in self._batches(task, range(first, first if has_ended else steps), per_epoch):
                 rate = self._learning_rate(step, step // per_epoch, task.lr_factor(step, steps))
                 for group in optimiser.param_groups:
                     group["lr"] = rate * group["share"]
                 torch.manual_seed(int(self._rng(_FOR_TORCH, step, runtime.rank).integers(1 << 62)))
-                losses = self._step(task, batches, parameters, optimiser)
+                optimiser.zero_grad()
+                # Until the update, the state is that of the last whole step.
+                with self._saving_on_failure(save if history else None):
+                    totals = self._backward(task, [future.result() for future in loading])
+                losses = self._update(totals, parameters, optimiser)
                 history.append({"step": step + 1, "epoch": step // per_epoch + 1, "lr": rate, **losses})
                 done = task.after_step(step + 1, steps)
                 if runtime.rank == 0:
-                    with self._log.open("a") as log:
+                    with writing(self._log, _THEN_REPEAT), self._log.open("a") as log:
                         log.write(json.dumps(history[-1]) + "\n")
                     if time.monotonic() - saved >= schedule.save_every and not done:
-                        self._save(parameters + task.state(), optimiser, history)
+                        save()
                         saved = time.monotonic()
                 advance(1)
                 if done:
                     break
+        self._save_result = partial(save, has_ended=True)
         recent = [entry["loss"] for entry in history[-max(1, len(history) // 10) :]]
         speed = (len(history) - first) * task.count / per_epoch / (time.monotonic() - started)
         return TrainingStats(len(history), sum(recent) / len(recent), speed, first)
 
-    def finish(self) -> None:
-        """Delete the saved state. Call it once the output is safely written."""
+    def finish(self, write: Callable[[Path], Written]) -> Written | None:
+        """Have the first process write the output. If that fails, the trained state is kept for another try."""
+        written = None
+        if self.runtime.rank == 0:
+            with self._saving_on_failure(self._save_result), writing(self._out, _THEN_REPEAT):
+                written = write(self._out)
+        self.discard_state()
+        return written
+
+    def discard_state(self) -> None:
         if self.runtime.rank == 0:
             self._saved.unlink(missing_ok=True)
         self.runtime.wait()
+
+    @contextlib.contextmanager
+    def _saving_on_failure(self, save: Callable[[], None] | None) -> Iterator[None]:
+        """Save the state if the block fails for a reason that the user can mend."""
+        try:
+            yield
+        except Exception as error:
+            can_be_mended = isinstance(error, SurgeryError | OSError) or is_out_of_memory(error)
+            if save and can_be_mended and self.runtime.rank == 0:
+                with contextlib.suppress(SurgeryError):  # The first failure is the one to report.
+                    save()
+            raise
 
     def _learning_rate(self, step: int, epoch: int, task_factor: float) -> float:
         drops = sum(epoch >= drop for drop in self.schedule.lr_drops)
@@ -156,7 +213,7 @@ class Run:
     def _rng(self, *purpose: int) -> np.random.Generator:
         return np.random.default_rng([self.schedule.seed, *purpose])
 
-    def _batches(self, task: Task[Batch], steps: range, per_epoch: int) -> Iterator[tuple[int, list[Batch]]]:
+    def _batches(self, task: Task[Batch], steps: range, per_epoch: int) -> Iterator[tuple[int, list[Future[Batch]]]]:
         """Each step's batches for this process, loaded a few steps ahead."""
         size, runtime = self.schedule.batch_size, self.runtime
         shares = self.schedule.accumulate * runtime.processes
@@ -175,27 +232,26 @@ class Run:
                     (step, [pool.submit(task.load, parts[i].tolist(), self._rng(_FOR_LOADING, step, i)) for i in mine])
                 )
                 while ahead and (len(ahead) > _PREFETCHED_STEPS or step == steps[-1]):
-                    ready, futures = ahead.popleft()
-                    yield ready, [future.result() for future in futures]
+                    yield ahead.popleft()
 
-    def _step(
-        self,
-        task: Task[Batch],
-        batches: list[Batch],
-        parameters: list[torch.nn.Parameter],
-        optimiser: torch.optim.Optimizer,
-    ) -> dict[str, float]:
-        """One update from this process's batches. Returns the mean of each loss term."""
+    def _backward(self, task: Task[Batch], batches: list[Batch]) -> dict[str, torch.Tensor]:
+        """Add the gradients of this process's batches. Returns the mean of each loss term."""
         totals: dict[str, torch.Tensor] = {}
-        optimiser.zero_grad()
         for batch in batches:
             with self.runtime.autocast():
                 losses = task.losses(batch)
             loss = sum((term.float() for term in losses.values()), torch.zeros((), device=self.runtime.device))
             if losses:
-                (loss / len(batches)).backward()
+                with without_tf32():
+                    (loss / len(batches)).backward()
             for name, term in {"loss": loss, **losses}.items():
                 totals[name] = totals.get(name, 0) + term.detach().float() / len(batches)
+        return totals
+
+    def _update(
+        self, totals: dict[str, torch.Tensor], parameters: list[torch.nn.Parameter], optimiser: torch.optim.Optimizer
+    ) -> dict[str, float]:
+        """One update from all processes' gradients. Returns the loss terms as numbers."""
         self.runtime.average([totals["loss"]])
         self.runtime.average_gradients(parameters)
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
@@ -209,10 +265,20 @@ class Run:
         optimiser.step()
         return {name: float(total) for name, total in totals.items()}
 
-    def _save(self, tensors: list[Any], optimiser: torch.optim.Optimizer, history: list[Document]) -> None:
-        state = {"signature": self._signature, "history": json.dumps(history), "optimiser": optimiser.state_dict()}
-        with Destination(self._saved, force=True, precious=True).staged() as draft:
-            torch.save({**state, "tensors": [tensor.detach() for tensor in tensors]}, draft)
+    def _save(
+        self, tensors: list[Any], optimiser: torch.optim.Optimizer, history: list[Document], has_ended: bool = False
+    ) -> None:
+        state = {
+            "signature": self._signature,
+            "history": json.dumps(history),
+            "has_ended": has_ended,
+            "optimiser": optimiser.state_dict(),
+            "tensors": [tensor.detach() for tensor in tensors],
+        }
+        destination = Destination(self._saved, force=True, precious=True)
+        # Given a path, torch would not tell why a write failed.
+        with writing(self._saved, _THEN_REPEAT), destination.staged() as draft, draft.open("wb") as file:
+            torch.save(state, file)
 
     def _earlier_state(self, force: bool) -> Document | None:
         """The saved state of a killed run with the same inputs and settings."""
@@ -231,8 +297,8 @@ class Run:
             "Repeat that run's command to finish it, or pass --force to start afresh."
         )
 
-    def _resume(self, tensors: list[Any], optimiser: torch.optim.Optimizer) -> list[Document]:
-        """Load the earlier state, if there is one, and return its steps' metrics."""
+    def _resume(self, tensors: list[Any], optimiser: torch.optim.Optimizer) -> tuple[list[Document], bool]:
+        """Load the earlier state, if there is one, and return its steps' metrics and whether they were all."""
         history, state, self._earlier = [], self._earlier, None
         if state:
             with torch.no_grad():
@@ -242,6 +308,21 @@ class Run:
             history = json.loads(state["history"])
         self.runtime.wait()
         if self.runtime.rank == 0:
-            self._log.parent.mkdir(parents=True, exist_ok=True)
-            self._log.write_text("".join(json.dumps(entry) + "\n" for entry in history))
-        return history
+            with writing(self._log, _THEN_REPEAT):
+                self._log.parent.mkdir(parents=True, exist_ok=True)
+                self._log.write_text("".join(json.dumps(entry) + "\n" for entry in history))
+        return history, bool(state and state["has_ended"])
+
+
+@contextlib.contextmanager
+def _nudged(parameters: Sequence[torch.nn.Parameter]) -> Iterator[None]:
+    """Change each parameter a little for a while, as training will. An output leaves out what has not changed."""
+    values = [parameter.detach() for parameter in parameters]
+    before = [value.to("cpu", copy=True) for value in values]
+    try:
+        for value in values:
+            value.add_(1e-4)
+        yield
+    finally:
+        for value, original in zip(values, before, strict=True):
+            value.copy_(original)

@@ -12,6 +12,7 @@ import numpy as np
 from trainers.config import Config
 from trainers.data.dataset import Dataset
 from trainers.data.open import open_dataset
+from trainers.failures import memory_explained
 from weightsurgery import SurgeryError
 from weightsurgery.toolkit import Destination, Document, documents
 
@@ -86,8 +87,12 @@ def command_for(kind: type[Config], run: Callable[[Any, Path, Path], str], help:
     @click.option("-o", "--out", type=Path, required=True, help="The folder for models and scores.")
     def main(recipe: Path, root: Path, out: Path) -> None:
         try:
-            click.echo(run(kind.resolve(recipe), root, out))
+            with memory_explained(training=True):
+                click.echo(run(kind.resolve(recipe), root, out))
         except SurgeryError as error:
             raise click.ClickException(str(error)) from None
+        except OSError as error:
+            finding = f"{error.filename or out}: {error.strerror or error}."
+            raise click.ClickException(f"{finding} Mend that, and repeat the command: finished work is kept.") from None
 
     return main

@@ -1,14 +1,14 @@
 """The device, precision and distributed processes of a run."""
 
-import os
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from accelerate import Accelerator
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trainers.config import DeviceSettings
+from trainers.processes import join
 from weightsurgery import SurgeryError
 from weightsurgery.toolkit import torch_device
 
@@ -17,11 +17,8 @@ class Runtime:
     """Where this process computes, in which precision, and how it exchanges results with the others."""
 
     def __init__(self, settings: DeviceSettings) -> None:
-        wanted = _device_for(settings.device)
-        self.accelerator = Accelerator(cpu=wanted == "cpu") if "WORLD_SIZE" in os.environ else None
-        self.device: torch.device = self.accelerator.device if self.accelerator else torch.device(wanted)
-        self.rank: int = self.accelerator.process_index if self.accelerator else 0
-        self.processes: int = self.accelerator.num_processes if self.accelerator else 1
+        self._launch = join(_device_for(settings.device))
+        self.device, self.rank, self.processes = self._launch.device, self._launch.rank, self._launch.count
         suits_bf16 = self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         if settings.precision == "fastest" and self.device.type == "cpu":
             suits_bf16 = torch.cpu._is_avx512_bf16_supported()
@@ -32,11 +29,14 @@ class Runtime:
     def device_name(self) -> str:
         """This process's device as `--device` takes it, where a bare `cuda` would mean every GPU."""
         if self.device.type != "cuda":
-            return self.device.type  # Among several processes, accelerate numbers even the CPU.
+            return self.device.type
         return f"cuda:{torch.cuda.current_device() if self.device.index is None else self.device.index}"
 
-    def autocast(self) -> AbstractContextManager[object]:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
+        """The precision of a forward pass."""
+        with without_tf32(), torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
+            yield
 
     def attention(self, tokens: int) -> AbstractContextManager[object]:
         """On a CPU, the fused kernel's backward pass is far slower than plain products for short sequences."""
@@ -53,8 +53,8 @@ class Runtime:
 
     def average(self, tensors: list[torch.Tensor]) -> None:
         """Replace each tensor by its mean over the processes, in one exchange."""
-        if self.accelerator and self.processes > 1:
-            mean = self.accelerator.reduce(torch.cat([tensor.flatten() for tensor in tensors]), "mean")
+        if self.processes > 1:
+            mean = self._launch.sum(torch.cat([tensor.flatten() for tensor in tensors])) / self.processes
             for tensor, part in zip(tensors, mean.split([tensor.numel() for tensor in tensors]), strict=True):
                 tensor.copy_(part.view(tensor.shape))
 
@@ -69,8 +69,20 @@ class Runtime:
 
     def wait(self) -> None:
         """Block until every process is here."""
-        if self.accelerator:
-            self.accelerator.wait_for_everyone()
+        self._launch.wait()
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Keep float32 what it is. By default, CUDA's convolutions round it to 10 bits."""
+    cudnn: Any = torch.backends.cudnn
+    has_new_settings = hasattr(cudnn, "conv")
+    setting, exact = ("fp32_precision", "ieee") if has_new_settings else ("allow_tf32", False)
+    with ExitStack() as stack:
+        for backend in (torch.backends.cuda.matmul, cudnn.conv if has_new_settings else cudnn):
+            stack.callback(setattr, backend, setting, getattr(backend, setting))
+            setattr(backend, setting, exact)
+        yield
 
 
 def _device_for(request: str) -> str:
@@ -80,6 +92,11 @@ def _device_for(request: str) -> str:
         if "," in request:
             raise SurgeryError("A trainer's process uses one GPU. For several, start it with torchrun.")
         return "cuda" if request == "cuda" else device
+    return best_device()
+
+
+def best_device() -> str:
+    """What `--device auto` takes."""
     if torch.cuda.is_available():
         return "cuda"
     return "mps" if torch.backends.mps.is_available() else "cpu"

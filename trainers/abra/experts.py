@@ -39,9 +39,10 @@ def train_domain(
     """
     settings = DomainSettings.resolve(config, **flags)
     dataset = open_dataset(data, settings.split)
-    if settings.labels == "object":
-        dataset = dataset.relabelled(dict.fromkeys(dataset.commonest_classes(), OBJECT))
-    return _train(ws.open_model(model, over=over), dataset, settings, Path(out), force)
+    objects = dataset.commonest_classes() if settings.labels == "object" else []
+    if objects:
+        dataset = dataset.relabelled(dict.fromkeys(objects, OBJECT))
+    return _train(ws.open_model(model, over=over), dataset, settings, Path(out), force, objects)
 
 
 def train_class(
@@ -87,7 +88,10 @@ def _trained_tensors(detector: Detector, *, with_parameters: bool) -> dict[str, 
     } | detector.trained_head_tensors()
 
 
-def _train(base: ws.Model, data: Dataset, settings: ExpertSettings, out: Path, force: bool) -> TrainingResult:
+def _train(
+    base: ws.Model, data: Dataset, settings: ExpertSettings, out: Path, force: bool, objects: Sequence[str] = ()
+) -> TrainingResult:
+    """`objects` are the classes that were relabelled as "object"."""
     is_domain = isinstance(settings, DomainSettings)
     model_destination(out, (*base.paths, data.path), is_folder=is_domain, force=force)
     data = data.with_targets(settings.shots, settings.seed)
@@ -105,18 +109,18 @@ def _train(base: ws.Model, data: Dataset, settings: ExpertSettings, out: Path, f
         svft = SVFT(model, include=detector.adapted, off_diag=settings.off_diag)
     else:
         for name, parameter in model.named_parameters():
-            parameter.requires_grad_(settings.full or detector.adapts(name))
+            parameter.requires_grad_(detector.uses(name) if settings.full else detector.adapts(name))
 
     inputs = {"model": base.identity, "data": data.identity}
     run = Run(out, settings, runtime, {**inputs, "styles": len(styles)}, force=force)
     stem = CachedStem(detector, runtime, FeatureCache(settings.cache))
-    trained = run.train(DetectionTask(detector, stem, data, styles, settings))
+    task = DetectionTask(detector, stem, data, styles, settings)
     details = {"classes": list(data.classes), "images": len(data.pictures)}
-    if runtime.rank == 0:
-        options = settings.model_dump(mode="json", exclude={*RUNTIME_ONLY_SETTINGS, "fda"}) | {
-            "fda": bool(styles),
-            **details,
-        }
+    if objects:
+        details["object_classes"] = list(objects)
+    options = settings.model_dump(mode="json", exclude=RUNTIME_ONLY_SETTINGS) | {"fda": bool(styles), **details}
+
+    def write(path: Path) -> None:
         ws.save_trained(
             base,
             tensors=_trained_tensors(detector, with_parameters=svft is None),
@@ -124,11 +128,14 @@ def _train(base: ws.Model, data: Dataset, settings: ExpertSettings, out: Path, f
             files=detector.side_files(),
             name="+".join(data.classes),
             record=record("train domain" if is_domain else "train class", options, inputs),
-            out=out,
+            out=path,
             emit="checkpoint" if is_domain else "residual",
             as_folder=True,
             partial=isinstance(settings, DomainSettings) and settings.partial,
             force=force,
         )
-    run.finish()
+
+    run.try_writing(task.parameters(), write)
+    trained = run.train(task)
+    run.finish(write)
     return TrainingResult(out, trained, details)

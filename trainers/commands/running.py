@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from trainers.failures import memory_explained
 from weightsurgery import SurgeryError
 from weightsurgery.cli import shows_progress, table, tell
 
@@ -23,7 +24,8 @@ def run(
     function: Callable[..., Any], describe: Callable[[Any], str], *, as_json: bool, quiet: bool, **given: Any
 ) -> None:
     """Call `function` with the options given. The first process prints the result, as JSON or by `describe`."""
-    result = function(progress=shows_progress(quiet), **given)
+    with memory_explained(training="batch_size" in given):
+        result = function(progress=shows_progress(quiet), **given)
     if os.environ.get("RANK", "0") != "0":
         return
     notes, document = getattr(result, "notes", ()), getattr(result, "as_json", lambda: result)

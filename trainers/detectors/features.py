@@ -5,11 +5,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save
 
 from trainers.data.dataset import Picture
 from trainers.detectors.base import Detector, Features
+from trainers.failures import writing
 from trainers.runtime import Runtime
+from weightsurgery import SurgeryError
 from weightsurgery.toolkit import Destination, machine_memory
 
 
@@ -30,12 +33,16 @@ class FeatureCache:
             return self._kept[key]
         file = self.folder / f"{key}.safetensors" if self.folder else None
         if file and file.exists():
-            features = [tensor.clone() for _, tensor in sorted(load_file(file).items())]
+            try:
+                features = [tensor.clone() for _, tensor in sorted(load_file(file).items())]
+            except SafetensorError:
+                raise SurgeryError(f"The cached {file} is damaged. Delete it, and repeat the command.") from None
         else:
             features = [tensor.contiguous().cpu() for tensor in compute()]
             if file:
-                with Destination(file, force=True).staged() as draft:
-                    save_file({str(level): tensor for level, tensor in enumerate(features)}, draft)
+                remedy = "Free some space there or leave --cache out, then repeat the command."
+                with writing(file, remedy), Destination(file, force=True).staged() as draft:
+                    draft.write_bytes(save({str(level): tensor for level, tensor in enumerate(features)}))
         self._room -= processes * sum(tensor.nbytes for tensor in features)
         if self._room > 0:
             self._kept[key] = features

@@ -15,8 +15,10 @@ from trainers.evaluation.metrics import Detections, Evaluation, coco_results, sc
 from trainers.evaluation.predictor import InferenceSettings, Predictor
 from trainers.samo.predictor import SamoPredictor
 from weightsurgery import SurgeryError
-from weightsurgery.toolkit import Destination, ModelLike, PathLike, ResidualLike
+from weightsurgery.toolkit import Destination, ModelLike, PathLike, ResidualLike, documents
 from weightsurgery.toolkit.samo import is_samo
+
+_RECORD_KEY = "weightsurgery"
 
 
 def evaluate(
@@ -37,8 +39,9 @@ def evaluate(
     """
     expert = None if residual is None else ws.load_residual(residual)
     classes, settings = with_recorded_classes(expert, classes, InferenceSettings.resolve(**flags))
-    dataset = select_classes(open_dataset(data, split, purpose="val"), classes)
+    dataset = open_dataset(data, split, purpose="val")
     checkpoint = ws.open_model(model, over=over, residual=expert)
+    dataset = select_classes(dataset, classes, checkpoint)
     destination = Destination(Path(predictions), force=force) if predictions else None
     if destination:
         destination.check([dataset.path, *checkpoint.paths, *(expert.origin.paths if expert else ())])
@@ -69,11 +72,11 @@ def with_recorded_classes(
     return classes, settings.model_copy(update={"prompts": prompts | settings.prompts})
 
 
-def select_classes(data: Dataset, classes: Sequence[str]) -> Dataset:
-    """The data with only these classes. "object", unless the data has it, is what a domain expert learns."""
+def select_classes(data: Dataset, classes: Sequence[str], model: ws.Model | None = None) -> Dataset:
+    """The data with only these classes. "object", unless the data has it, is what the domain expert `model` learnt."""
     asks_only_for_object = [canonical_name(name) for name in classes] == [OBJECT]
     if asks_only_for_object and OBJECT not in map(canonical_name, data.classes):
-        data = data.relabelled(dict.fromkeys(data.commonest_classes(), OBJECT))
+        data = data.relabelled(dict.fromkeys(_learnt_objects(model, data) or data.commonest_classes(), OBJECT))
     elif classes:
         data = data.relabelled({name: name for name in data.find(classes)})
     if not data.box_counts():
@@ -81,6 +84,15 @@ def select_classes(data: Dataset, classes: Sequence[str]) -> Dataset:
             f"{data.path} has no box of {', '.join(data.classes) or 'any class'}, so there is nothing to score."
         )
     return data
+
+
+def _learnt_objects(model: ws.Model | None, data: Dataset) -> list[str]:
+    """The data's classes that the model records as its "object". Another split may have other commonest classes."""
+    if model is None:
+        return []
+    made = documents.parse(model.metadata.get(_RECORD_KEY, "{}"), f"The record in {model.label}")
+    learnt = set(map(canonical_name, made.get("options", {}).get("object_classes", ())))
+    return [name for name in data.classes if canonical_name(name) in learnt]
 
 
 def measure(predictor: Predictor, data: Dataset, prompts: Mapping[str, str]) -> tuple[Evaluation, list[Detections]]:

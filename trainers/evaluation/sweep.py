@@ -69,8 +69,9 @@ def sweep(
         finite_scale(scale)
     finetune = the_finetune(residual, tuned)
     classes, settings = with_recorded_classes(finetune, classes, InferenceSettings.resolve(**flags))
-    dataset = select_classes(open_dataset(data, split, purpose="val"), classes)
+    dataset = open_dataset(data, split, purpose="val")
     old, new = (ws.open_model(model, over=over) for model in (source, target))
+    dataset = select_classes(dataset, classes, new)
     if out is not None:
         model_destination(out, (*old.paths, *new.paths), is_folder=new.form == "folder", force=force)
     cache = FeatureCache(settings.cache)

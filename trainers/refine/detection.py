@@ -27,10 +27,12 @@ from trainers.samo.predictor import SamoPredictor
 from trainers.samo.source import SourceTask
 from weightsurgery import SurgeryError
 from weightsurgery.toolkit import Files
+from weightsurgery.toolkit.samo import is_samo
 
 
 class DetectionDistiller(Distiller):
     agreement_means = "AP50 against the teacher's boxes"
+    own_settings = ("classes", "threshold", "image_size")
 
     def __init__(self, samples: Path, settings: RefineSettings, runtime: Runtime, finetune: ws.Residual) -> None:
         super().__init__(samples, settings, runtime)
@@ -63,7 +65,9 @@ class DetectionDistiller(Distiller):
         return tuple(Box(self._classes[label], tuple(corners)) for label, corners in boxes)
 
     def load_student(self, student: ws.Model) -> None:
-        self._predictor: Predictor = open_predictor(student, self._inference, FeatureCache())
+        # A Faster R-CNN's size is part of its architecture, which the output keeps. So it must learn at that size.
+        running = self._inference.model_copy(update={"image_size": None}) if is_samo(student) else self._inference
+        self._predictor: Predictor = open_predictor(student, running, FeatureCache())
         self._task: Task[Any]
         if isinstance(self._predictor, PromptedPredictor):
             detector, stem = self._predictor.detector, self._predictor.stem

@@ -25,6 +25,8 @@ class Distiller(ABC):
     """The torch model, once it is loaded."""
     agreement_means: str
     """What the agreement measures, in words for the summary."""
+    own_settings: tuple[str, ...] = ()
+    """The settings that apply to this kind of model alone."""
 
     def __init__(self, samples: Path, settings: RefineSettings, runtime: Runtime) -> None:
         self.settings, self.runtime = settings, runtime

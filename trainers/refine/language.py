@@ -24,6 +24,7 @@ _TOKENS_AT_ONCE = 8192
 
 class LanguageDistiller(Distiller):
     agreement_means = "stretches of up to 16 tokens that the student would write as the teacher did"
+    own_settings = ("stop", "max_new_tokens")
 
     def __init__(self, samples: Path, settings: RefineSettings, runtime: Runtime) -> None:
         super().__init__(samples, settings, runtime)

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import peft
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 import weightsurgery as ws
+from trainers.failures import writing
 
 _SCALE = 2
 # A network with no more linear layers than this is a convolutional one, and they are only its heads.
@@ -68,8 +69,9 @@ class Lora:
         state = peft.get_peft_model_state_dict(self._holder, save_embedding_layers=False)
         kept = {key: tensor.contiguous() for key, tensor in state.items() if key.partition(".lora_")[0] in changed}
         with tempfile.TemporaryDirectory() as folder:
-            save_file(kept, Path(folder, "adapter_model.safetensors"))
-            self._config.save_pretrained(folder)
+            with writing(Path(folder), "Free some space there or set TMPDIR, then repeat the command."):
+                Path(folder, "adapter_model.safetensors").write_bytes(save(kept))
+                self._config.save_pretrained(folder)
             yield ws.load_residual(folder)
 
 

@@ -72,6 +72,7 @@ def refine(
 
     teacher = moved_model(ws.analogy, finetune, source=old, target=old, dtype="float32", device=runtime.device_name)
     distiller = _distiller_for(teacher, samples, settings, runtime, finetune)
+    _refuse_idle_settings(settings, distiller, teacher)
     if len(distiller.samples) < _FEWEST_SAMPLES:
         raise SurgeryError(
             f"{samples} has {len(distiller.samples)} different samples. It takes {_FEWEST_SAMPLES}, and hundreds "
@@ -96,20 +97,11 @@ def refine(
     torch.manual_seed(settings.seed)
     distiller.load_student(ws.open_model(new, residual=start))
     lora = Lora(distiller.student, distiller.layers(), settings.rank)
-    task = DistillationTask(distiller, lora)
-    trained = run.train(task)
-    task.restore_best()
-    if start is None and not lora.changed_layers():
-        run.finish()
-        raise SurgeryError(
-            "The student never came closer to the teacher, so there is nothing to write. Try more samples or "
-            "another --lr."
-        )
+    options = settings.model_dump(mode="json", exclude=RUNTIME_ONLY_SETTINGS) | distiller.recorded()
 
-    if runtime.rank == 0:
-        options = settings.model_dump(mode="json", exclude=RUNTIME_ONLY_SETTINGS) | distiller.recorded()
+    def write(path: Path) -> ws.Summary:
         with lora.as_residual() as adapter:
-            ws.save_trained(
+            return ws.save_trained(
                 new,
                 start=start,
                 residual=adapter,
@@ -117,11 +109,22 @@ def refine(
                 files=distiller.side_files(),
                 name=finetune.name,
                 record=record("refine", options, inputs),
-                out=out,
+                out=path,
                 emit=emit,
                 force=force,
             )
-    run.finish()
+
+    run.try_writing([*lora.parameters(), *distiller.head_parameters()], write)
+    task = DistillationTask(distiller, lora)
+    trained = run.train(task)
+    task.restore_best()
+    if start is None and not lora.changed_layers():
+        run.discard_state()
+        raise SurgeryError(
+            "The student never came closer to the teacher, so there is nothing to write. Try more samples or "
+            "another --lr."
+        )
+    written = run.finish(write)
     details = {
         "start": "zero" if start is None else "teleport",
         "held_out": len(task.held_out),
@@ -129,7 +132,7 @@ def refine(
         "agreement_after": round(task.best_agreement, 4),
         "agreement_means": distiller.agreement_means,
     }
-    return TrainingResult(out, trained, details, tuple(distiller.notes))
+    return TrainingResult(out, trained, details, (*distiller.notes, *(written.notes if written else ())))
 
 
 def _distiller_for(
@@ -150,6 +153,14 @@ def _distiller_for(
         f"{teacher.label} is {'a ' + kind if kind else 'of no known class'}. `ws refine` moves causal language models, "
         "text and image classifiers, and detectors, each as a folder with its config."
     )
+
+
+def _refuse_idle_settings(settings: RefineSettings, distiller: Distiller, teacher: ws.Model) -> None:
+    """Refuse a setting that only another kind of model would follow."""
+    specific = {*DetectionDistiller.own_settings, *LanguageDistiller.own_settings}
+    if idle := sorted((specific - set(distiller.own_settings)) & settings.model_fields_set):
+        flags = ", ".join("--class" if name == "classes" else f"--{name.replace('_', '-')}" for name in idle)
+        raise SurgeryError(f"{flags} would have no effect on a model like {teacher.label}. Leave that out.")
 
 
 def _samples_identity(path: Path, distiller: Distiller) -> Document:

@@ -4,6 +4,7 @@ import contextlib
 import copy
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -24,7 +25,7 @@ from trainers.samo.files import as_input, load_network, mirrored, save_network
 from trainers.samo.gate import dice_loss, gate_targets
 from trainers.samo.network import Boxes, Network, grid_of
 from weightsurgery import SurgeryError
-from weightsurgery.toolkit import Destination, ModelLike, PathLike, record
+from weightsurgery.toolkit import ModelLike, PathLike, model_destination, record
 from weightsurgery.toolkit.samo import Interval, Units, architecture_of, expanded
 
 _FEW_PSEUDO_LABELS = 0.5
@@ -183,20 +184,17 @@ def train_samo(
     """Adapt a base detector without labels or source data, and save the teacher. `flags` are `SamoSettings`."""
     settings, base = SamoSettings.resolve(config, **flags), ws.open_model(model)
     classes = architecture_of(base).classes
-    destination = Destination(Path(out), force=force).check(base.paths)
+    model_destination(out, base.paths, force=force)
     places = images if isinstance(images, Sequence) and not isinstance(images, str) else [images]
     pictures, runtime = find_pictures(places), Runtime(settings)
     inputs = {"model": base.identity, "images": Dataset(Path("images"), {}, pictures).identity}
     run = Run(Path(out), settings, runtime, inputs, force=force)
     task = samo_task(base, pictures, settings, runtime.device)
+    options = settings.model_dump(mode="json", exclude=RUNTIME_ONLY_SETTINGS)
+    write = partial(save_network, task.teacher, record("train samo", options, inputs), force=force)
+    run.try_writing([], write)
     trained = run.train(task)
-    if runtime.rank == 0:
-        save_network(
-            task.teacher,
-            record("train samo", settings.model_dump(mode="json", exclude=RUNTIME_ONLY_SETTINGS), inputs),
-            destination,
-        )
-    run.finish()
+    run.finish(write)
     rates = (task.label_counts[:-1] / task.label_counts[-1]).tolist()
     notes = tuple(
         f"Expert {expert} had only {rate:.2f} pseudo-labels an image at a score of {lowest:g}, and learns to take what "

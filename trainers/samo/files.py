@@ -1,6 +1,7 @@
 """Networks to and from their checkpoints, and images to their input."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -56,8 +57,8 @@ def to_device(network: Network, device: torch.device) -> Network:
     return network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
 
 
-def save_network(network: Network, made: Document, destination: Destination) -> None:
-    save_detector(network.state_dict(), network.architecture, made, destination)
+def save_network(network: Network, made: Document, path: Path, *, force: bool) -> None:
+    save_detector(network.state_dict(), network.architecture, made, Destination(path, force=force))
 
 
 def as_input(image: Image.Image, size: int) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """Stage 1: the base detector, trained on the source's labels."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,7 +20,7 @@ from trainers.runtime import Runtime
 from trainers.samo.files import IMAGENET, as_input, imagenet_network, mirrored, save_network, to_device
 from trainers.samo.network import Boxes, Network
 from weightsurgery import SurgeryError
-from weightsurgery.toolkit import Destination, PathLike, record
+from weightsurgery.toolkit import PathLike, model_destination, record
 from weightsurgery.toolkit.samo import Architecture
 
 Examples = list[tuple[torch.Tensor, Boxes]]
@@ -91,7 +92,7 @@ def train_source(
     weights = None
     if settings.weights != "none":
         weights = ws.open_model(settings.weights or IMAGENET[settings.backbone])
-    destination = Destination(Path(out), force=force).check([dataset.path, *(weights.paths if weights else ())])
+    model_destination(out, [dataset.path, *(weights.paths if weights else ())], force=force)
     architecture = Architecture(
         settings.backbone,
         tuple(names),
@@ -108,9 +109,9 @@ def train_source(
     if weights:
         inputs["backbone"] = weights.identity
     run = Run(Path(out), settings, runtime, inputs, force=force)
+    options = settings.model_dump(mode="json", exclude={*RUNTIME_ONLY_SETTINGS, "weights"})
+    write = partial(save_network, network, record("train source", options, inputs), force=force)
+    run.try_writing([], write)
     trained = run.train(SourceTask(network, dataset, runtime.device))
-    if runtime.rank == 0:
-        options = settings.model_dump(mode="json", exclude={*RUNTIME_ONLY_SETTINGS, "weights"})
-        save_network(network, record("train source", options, inputs), destination)
-    run.finish()
+    run.finish(write)
     return TrainingResult(Path(out), trained, {"classes": names, "images": len(dataset.pictures)})

@@ -1,6 +1,7 @@
 """Training domain and class experts, and moving, combining and scoring them."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 import transformers
 
 import weightsurgery as ws
-from tests.builders import load
+from tests.builders import load, save
 from tests.trainers.builders import CPU, DETECTOR_KINDS
 from tests.trainers.scenes import bert_tokenizer, draw_scenes
 from trainers import loop
@@ -30,7 +31,8 @@ def tasks(monkeypatch):
 
 def scores(detector, data, index=1):
     with torch.no_grad():
-        return detector.scores([detector.stem(detector.pixels(decode(open_dataset(data).pictures[index])))])
+        pixels = detector.pixels(decode(open_dataset(data).pictures[index])).to(detector.model.device)
+        return [part.cpu() for part in detector.scores([detector.stem(pixels)])]
 
 
 @pytest.mark.parametrize("kind", DETECTOR_KINDS)
@@ -146,3 +148,24 @@ def test_the_full_size_model_takes_a_step_and_its_expert_is_small():
     train_class("full", data=draw_scenes("data", 1), classes="bus", out="bus.safetensors", image_size=128, max_steps=1)
     bands = [band for name, band in load("bus.safetensors").items() if name.startswith("band/")]
     assert (len(bands), sum(map(len, bands))) == (84, 103_176) and Path("bus.safetensors").stat().st_size < 500_000
+
+
+@pytest.mark.parametrize("kind", ["grounding-dino", "mm-grounding-dino"])
+def test_a_full_run_on_the_published_layout_is_saved(made, tasks, kind):
+    published = {name: tensor for name, tensor in load(made[kind]).items() if "swin.layernorm" not in name}
+    assert len(published) == len(load(made[kind])) - 2
+    save(shutil.copytree(made[kind], Path("base")) / "model.safetensors", published)
+    train_domain("base", data=made["data"], out="out", full=True, max_steps=1)
+    assert load("out").keys() == published.keys()
+    reloaded = transformers.AutoModelForZeroShotObjectDetection.from_pretrained("out")
+    torch.testing.assert_close(reloaded.state_dict(), tasks[0]._detector.model.state_dict())
+
+
+def test_what_would_stop_the_save_is_found_before_training(made, tasks, monkeypatch):
+    def refuse(*_, **__):
+        raise ws.SurgeryError("It does not fit.")
+
+    monkeypatch.setattr(ws, "save_trained", refuse)
+    with pytest.raises(ws.SurgeryError, match="does not fit"):
+        train_domain(made["detr"], data=made["data"], out="out", max_steps=1)
+    assert not tasks and not list(Path().iterdir())

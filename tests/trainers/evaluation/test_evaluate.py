@@ -11,6 +11,16 @@ from trainers.abra.experts import train_domain
 from trainers.evaluation.evaluate import evaluate
 
 
+def test_object_means_the_classes_that_the_expert_learnt(made):
+    train_domain(made["detr"], data=made["data"], out="day", max_steps=1)
+    data = draw_scenes("val", 3)
+    document = json.loads(data.read_text())
+    learnt = [note for note in document["annotations"] if note["category_id"] in (1, 3, 5)]
+    document["annotations"] += [learnt[0] | {"category_id": 7}] * 9
+    data.write_text(json.dumps(document))
+    assert evaluate("day", data=data, classes=["object"]).classes["object"]["boxes"] == len(learnt)
+
+
 def test_it_overfits_a_few_images_and_the_scores_are_pycocotools(made):
     data = draw_scenes("few", 3)
     settings = {

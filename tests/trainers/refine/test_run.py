@@ -38,3 +38,9 @@ def test_an_unfit_student_is_refused_before_the_teacher_is_asked(monkeypatch):
     monkeypatch.setattr(LanguageDistiller, "run_teacher", None)
     with pytest.raises(ws.SurgeryError, match="8 positions of tgt"):
         refine(**BRIEFLY, target="tgt")
+
+
+def test_an_option_for_another_kind_of_model_is_refused():
+    tiny("llama", "src")
+    with pytest.raises(ws.SurgeryError, match="--image-size would have no effect"):
+        refine(**BRIEFLY, target="src", image_size=64)
