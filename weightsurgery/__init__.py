@@ -6,7 +6,7 @@ Names load on first use, so that `ws --help` imports no numerical library.
 import pkgutil
 from typing import TYPE_CHECKING, Any
 
-from weightsurgery.errors import SurgeryError
+from weightsurgery.errors import SurgeryError, require_posix
 from weightsurgery.version import __version__
 
 if TYPE_CHECKING:
@@ -80,6 +80,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in _DEFINED_AT:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        require_posix()
         return pkgutil.resolve_name(f"{__name__}.{_DEFINED_AT[name]}")
 
     def __dir__() -> list[str]:

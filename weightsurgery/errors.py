@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import sys
 from collections.abc import Iterable, Sequence
 from types import ModuleType
 
@@ -48,6 +49,14 @@ def some(names: Iterable[str], count: int = 3) -> str:
     """The first few of `names`, for a message."""
     listed = list(names)
     return ", ".join(listed[:count]) + (f" and {len(listed) - count} more" if len(listed) > count else "")
+
+
+def require_posix() -> None:
+    """Files are read and written with POSIX calls, which Windows lacks."""
+    if sys.platform == "win32":
+        raise SurgeryError(
+            "weightsurgery does not run on Windows itself. Run `wsl --install`, and install and use it inside WSL."
+        )
 
 
 def need(module: str, *, extra: str, purpose: str) -> ModuleType:

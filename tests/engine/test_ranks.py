@@ -115,6 +115,27 @@ if rank == 0:
     assert Path("own").exists() and not Path("out.safetensors").exists() and not list(Path().glob(".ws-*"))
 
 
+@pytest.mark.parametrize("line", [f"analogy {MOVE}", "bank build bank --all --tgt tgt.safetensors"])
+def test_a_rank_that_fails_while_planning_is_missed_by_the_others(line):
+    trio()
+    ws.Bank.init("bank", base="src.safetensors").add("tuned.safetensors")
+    Path("empty").mkdir()
+    done = run_script(f"""
+import click
+from weightsurgery.cli import ws as command
+log = open(f"errors{{rank}}", "w")
+if rank == 1:
+    os.chdir("empty")
+try:
+    command({line.split()}, standalone_mode=False)
+except click.ClickException as error:  # Not a crash, on which torchrun would stop the other rank.
+    print(error, file=log, flush=True)
+""")
+    assert done.returncode == 0, done.stderr
+    assert "Another rank stopped" in Path("errors0").read_text()
+    assert any(cause in Path("errors1").read_text() for cause in ("no such file", "is not a bank"))
+
+
 def test_distributed_without_a_launcher_says_how_to_start_one(cli):
     trio()
     assert "torchrun" in cli(f"analogy {MOVE} --distributed", fails=True)

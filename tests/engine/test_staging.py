@@ -29,6 +29,10 @@ from weightsurgery.engine import staging
 FOLDERS = "analogy --src src.safetensors --tuned tuned.safetensors --tgt tgt --force -o"
 
 
+def names_in(folder):
+    return {path.name for path in Path(folder).iterdir()}
+
+
 def test_nothing_is_overwritten_unasked_and_an_input_never(cli):
     save_folder("models/tgt", trio()[1], files={"config.json": {}})
     cli(f"analogy {MOVE}")
@@ -42,9 +46,22 @@ def test_nothing_is_overwritten_unasked_and_an_input_never(cli):
 
 
 @pytest.mark.parametrize("can_exchange", [True, False])
-def test_force_drops_the_old_model_and_keeps_the_users_files(cli, monkeypatch, can_exchange):
+def test_a_folder_that_is_all_model_is_exchanged_in_one_step_if_possible(cli, monkeypatch, can_exchange):
     if not can_exchange:
         monkeypatch.setattr(staging, "_exchange", lambda *_: False)
+    source, target, tuned = trio()
+    save_folder("tgt", target, 2)
+    out = save_folder("out", weights(3))
+    out.chmod(0o710)
+    before = out.stat()
+    cli(f"{FOLDERS} out")
+    assert_same(load("out"), summed(source, target, tuned))
+    assert names_in("out") == names_in("tgt") and not list(Path().glob(".ws-*"))
+    assert out.stat().st_mode == before.st_mode
+    assert (out.stat().st_ino != before.st_ino) == (can_exchange and sys.platform == "linux")
+
+
+def test_force_drops_the_old_model_and_keeps_the_users_files(cli):
     source, target, tuned = trio()
     save_folder("tgt", target, 2, {"README.md": "the target's"})
     mine = {"notes.txt": "mine", "README.md": "mine", "logs/run.txt": "mine", "optimizer.pt": "mine"}
@@ -61,6 +78,8 @@ def test_force_drops_the_old_model_and_keeps_the_users_files(cli, monkeypatch, c
 
 def test_permissions_follow_the_umask(cli):
     save_folder("tgt", trio()[1])
+    for path in Path().rglob("*.safetensors"):
+        path.chmod(0o644)
     previous = os.umask(0o027)
     try:
         cli(f"{FOLDERS} out")
@@ -101,17 +120,18 @@ def test_killing_a_run_at_random_points_harms_nothing(cli):
     cli(f"{FOLDERS} out")
     earlier, inputs, rng, killed = snapshot("out"), snapshot("tgt"), random.Random(0), 0
     for attempt in range(10):
-        leftovers = set(Path().glob(".ws-*"))
+        leftovers = set(Path("out").glob(".ws-*"))
         run = subprocess.Popen([sys.executable, "-m", "weightsurgery", *f"{FOLDERS} out --scale 2 -q".split()])
-        while run.poll() is None and not set(Path().glob(".ws-*")) - leftovers:
+        while run.poll() is None and not set(Path("out").glob(".ws-*")) - leftovers:
             time.sleep(0.0005)
         time.sleep(rng.uniform(0, 0.004 * attempt))
         run.kill()
         killed += run.wait() == -signal.SIGKILL
-        assert snapshot("out") in (earlier, doubled) and snapshot("tgt") == inputs
+        published = {name: data for name, data in snapshot("out").items() if ".ws-" not in name}
+        assert published in (earlier, doubled) and snapshot("tgt") == inputs
     assert killed
     cli(f"{FOLDERS} out")
-    assert not list(Path().glob(".ws-*"))
+    assert not list(Path().rglob(".ws-*"))
 
 
 def test_the_next_run_restores_an_output_that_was_between_two_renames(cli):

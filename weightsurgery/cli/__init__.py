@@ -5,9 +5,12 @@ A package that adds commands takes the options and the printing that they share 
 
 import atexit
 import gc
+import importlib
+import io
 import os
 import signal
 import sys
+from pathlib import Path
 from typing import Any
 
 import click
@@ -16,7 +19,7 @@ from weightsurgery.cli import bank, experts, inspection, merge, surgery
 from weightsurgery.cli.options import Command, flag, pairs
 from weightsurgery.cli.options import options as shared_options
 from weightsurgery.cli.printing import printable, say, say_json, shows_progress, table, tell
-from weightsurgery.errors import SurgeryError
+from weightsurgery.errors import SurgeryError, require_posix
 from weightsurgery.version import __version__
 
 __all__ = [
@@ -34,6 +37,16 @@ __all__ = [
 ]
 
 
+def _import_installed(package: str) -> None:
+    """Import a package, preferring the one installed beside ours to a project's own of that name on PYTHONPATH."""
+    home = str(Path(__file__).parents[2])
+    sys.path.insert(0, home)
+    try:
+        importlib.import_module(package)
+    finally:
+        sys.path.remove(home)
+
+
 class _Commands(click.Group):
     """Other packages add commands through an entry point, which is looked up only when it is needed."""
 
@@ -41,6 +54,7 @@ class _Commands(click.Group):
         from importlib.metadata import entry_points
 
         for entry in entry_points(group="weightsurgery.commands"):
+            _import_installed(entry.module.partition(".")[0])
             for command in entry.load():
                 self.add_command(command)
 
@@ -55,6 +69,7 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
+            require_posix()
             return super().invoke(ctx)
         except SurgeryError as error:
             raise click.ClickException(printable(str(error))) from None
@@ -83,6 +98,9 @@ for command in (*surgery.COMMANDS, inspection.inspect, bank.bank, merge.merge, e
 
 
 def main() -> None:
+    # A name that the terminal's encoding cannot spell is shown escaped, as it already is on stderr.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     # A scheduler's SIGTERM should clear the staging area, as Ctrl-C does.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     # OpenBLAS's idle threads otherwise spin for a while after start-up, on the cores that the workers need.

@@ -136,6 +136,9 @@ def build(folder: str, names: tuple[str, ...], every: bool, **given: Any) -> Non
     ws bank build classes bus truck --tgt fog -o fog-traffic
     ws bank build classes --all --each --emit residual --tgt fog -o fog-classes
     """
+    from weightsurgery.engine.ranks import joined_for
+
     if every == bool(names):
         raise click.UsageError("Either name the residuals, or pass --all.")
-    run(api.Bank(folder).build, None if every else names, **with_parameters(given))
+    with joined_for(given):  # Opening the bank may fail on one rank alone.
+        run(api.Bank(folder).build, None if every else names, **with_parameters(given))

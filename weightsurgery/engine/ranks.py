@@ -1,19 +1,23 @@
 """The processes of a torchrun job that share one plan. Rank 0 leads: it stages the output and publishes it."""
 
 import contextlib
+import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from weightsurgery.errors import SurgeryError, need
 
 Message = TypeVar("Message")
+Result = TypeVar("Result")
+Arguments = ParamSpec("Arguments")
 
 # A rank that dies closes its sockets, which the others see at once. This only has to outlast the slowest layer.
 _PATIENCE = timedelta(hours=12)
-# One that fails while it plans has opened none yet.
+# For the launcher to start every process. Ranks join before they read any input.
 _ARRIVAL = timedelta(minutes=30)
 
 
@@ -72,23 +76,46 @@ class Ranks:
         return box[0]
 
 
+_current: ContextVar[Ranks | None] = ContextVar("ranks", default=None)
+
+
 @contextlib.contextmanager
 def joined(distributed: bool) -> Iterator[Ranks]:
-    """Leaving the block, for whatever reason, tells the other ranks that this one has gone."""
-    if not distributed:
-        yield Ranks()
+    """Leaving the outermost such block, for whatever reason, tells the other ranks that this one has gone."""
+    current = _current.get() if distributed else Ranks()
+    if current is not None:
+        yield current
         return
     group = need("torch.distributed", extra="torch", purpose="--distributed")
-    if not group.is_initialized():
-        if not {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
-            raise SurgeryError("--distributed needs the ranks of a launcher. Run: torchrun ... -m weightsurgery ...")
-        try:
-            group.init_process_group("gloo", timeout=_ARRIVAL)
-        except RuntimeError as error:
-            raise RankLost(f"The ranks did not all arrive, so no output was written: {error}") from None
-    place, here = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    own = [group.new_group(backend="gloo", timeout=_PATIENCE)]
+    if not group.is_initialized() and not {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
+        raise SurgeryError("--distributed needs the ranks of a launcher. Run: torchrun ... -m weightsurgery ...")
     try:
-        yield Ranks(group.get_rank(), group.get_world_size(), place, here, own)
+        if not group.is_initialized():
+            group.init_process_group("gloo", timeout=_ARRIVAL)
+        own = [group.new_group(backend="gloo", timeout=_PATIENCE)]
+    except RuntimeError as error:
+        raise RankLost(f"The ranks did not all arrive, so no output was written: {error}") from None
+    place, here = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    ranks = Ranks(group.get_rank(), group.get_world_size(), place, here, own)
+    token = _current.set(ranks)
+    try:
+        yield ranks
     finally:
+        _current.reset(token)
         group.destroy_process_group(own.pop())
+
+
+def joined_for(options: Mapping[str, Any]) -> contextlib.AbstractContextManager[Ranks]:
+    """The ranks that share an operation with these options. A dry run shares nothing."""
+    return joined(bool(options.get("distributed")) and not options.get("dry_run"))
+
+
+def joins_ranks(operation: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Have an operation join the ranks before it plans, so that none waits for one that failed while planning."""
+
+    @functools.wraps(operation)
+    def shared(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+        with joined_for(options):
+            return operation(*arguments, **options)
+
+    return shared

@@ -36,8 +36,11 @@ def open_all(
     drafts: list[Path | None] = []
     if ranks.leads:
         for sink, place in zip(sinks, places, strict=True):
-            drafts.append(staged.enter_context(replace(place, precious=sink.plan.precious).staged()) if place else None)
-            sink.open(files, drafts[-1])
+            draft = staged.enter_context(replace(place, precious=sink.plan.precious).staged()) if place else None
+            drafts.append(draft)
+            sink.open(files, draft)
+            if place and draft:
+                place.check_draft(draft)
     for sink, draft in zip(sinks, ranks.announce(drafts), strict=True):
         if not ranks.leads:
             if not (draft and draft.parent.exists()):

@@ -14,8 +14,23 @@ _MOST_VALUES = 500_000
 
 
 class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+    """Reads the kinds of value that JSON has. What looks like a date, such as a folder's name, stays text."""
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        kind = node.tag.removeprefix("tag:yaml.org,2002:")
+        if kind == "timestamp":
+            return self.construct_scalar(node)  # type: ignore[arg-type]
+        if kind in ("binary", "set", "omap", "pairs"):
+            raise yaml.MarkedYAMLError(problem=f"no setting takes a !!{kind}", problem_mark=node.start_mark)
+        try:
+            return super().construct_object(node, deep)
+        except (LookupError, ValueError, TypeError, ArithmeticError):  # PyYAML trusts a value to fit its tag.
+            raise yaml.MarkedYAMLError(problem=f"the value is no !!{kind}", problem_mark=node.start_mark) from None
+
+    def construct_mapping(self, node: yaml.Node, deep: bool = False) -> Any:
         """YAML would keep the last of two equal keys without a word."""
+        if not isinstance(node, yaml.MappingNode):
+            raise yaml.MarkedYAMLError(problem="the value is no !!map", problem_mark=node.start_mark)
         seen = set()
         for key, _ in node.value:
             if isinstance(key.value, str):
@@ -29,7 +44,7 @@ def read_yaml(path: Path) -> Document:
     data = read_small(path, _LARGEST)
     try:
         found = [document for document in yaml.load_all(data, _Loader) if document is not None]
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
+    except (yaml.YAMLError, RecursionError, ValueError, OverflowError) as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
         finding = f"line {mark.line + 1}: {problem}" if mark else " ".join(str(error).split())
         hint = " It has no-break spaces: retype them as spaces." if b"\xc2\xa0" in data else ""
