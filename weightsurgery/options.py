@@ -51,6 +51,7 @@ class Matching(Choosing, total=False):
         Globs, Flag("Take these tensors whole from the fine-tune. Repeatable.", "GLOB", tuple, recorded=True)
     ]
     rename: Annotated[Mapping[str, str], Flag("Match names with OLD replaced by NEW.", "OLD=NEW", dict, recorded=True)]
+    allow_unrelated: Annotated[bool, Flag("Go on although the models were trained separately.", recorded=True)]
 
 
 class Running(TypedDict, total=False):
@@ -72,19 +73,13 @@ class Emitting(TypedDict, total=False):
     lossy: Annotated[bool, Flag("Accept losing part of the update to compression or rounding.", recorded=True)]
 
 
-class ApplyOptions(Writing, Emitting, Matching, Running, total=False):
-    """Of the commands that leave a fine-tune on its own base."""
+class Options(Writing, Emitting, Matching, Running, total=False):
+    """Of the commands that move, extract or merge fine-tunes. Each is the command-line option of the same name."""
 
     over: Over
     distributed: Annotated[
         bool, Flag("Share the work among a launcher's ranks. By default, when torchrun started this process.")
     ]
-
-
-class Options(ApplyOptions, total=False):
-    """Of the commands that move or merge fine-tunes. Each is the command-line option of the same name."""
-
-    allow_unrelated: Annotated[bool, Flag("Go on although the models were trained separately.", recorded=True)]
 
 
 class DecomposeOptions(Writing, Choosing, Running, total=False):

@@ -103,8 +103,9 @@ def _output_fault(toy: Toy, job: Job, adapted: Any) -> str | None:
         wanted = live.outputs(reference)
     except Exception:  # The toy needs special inputs, or its shrunk sizes do not fit each other.
         return None
+    effect = wanted - before if wanted.shape == before.shape else wanted  # Tuning can change the length of a sound.
     try:
-        share = (live.outputs(adapted) - wanted).norm() / (wanted - before).norm()
+        share = (live.outputs(adapted) - wanted).norm() / effect.norm()
     except Exception as error:
         return f"the weights are right, but the adapter does not run: {one_line(error)}"
     if share > OUTPUT_TOLERANCE:

@@ -60,12 +60,14 @@ def test_missing_things(cli):
 @pytest.mark.parametrize("shard", ["../src.safetensors", "/etc/passwd", "sub/a.safetensors", ".."])
 def test_an_index_cannot_leave_its_folder(cli, shard):
     save_folder("tgt", trio()[0], files={"model.safetensors.index.json": {"weight_map": {"tall.weight": shard}}})
+    Path("tgt/model.safetensors").unlink()
     refused(cli, "analogy --src src.safetensors --tuned tuned.safetensors --tgt tgt", "outside")
 
 
-def test_the_index_decides_between_copies_of_the_weights():
+def test_other_copies_of_the_weights_are_neither_read_nor_copied():
     source, target, tuned = trio()
-    save(save_folder("tgt", target, 2) / "model.safetensors", weights(5)), save("tgt/stray.safetensors", weights(6))
+    torch.save(weights(5), save_folder("tgt", target, 2) / "pytorch_model.bin")
+    save("tgt/stray.safetensors", weights(6))
     assert_same(load(ws.analogy(source=source, target="tgt", tuned=tuned).out), summed(source, target, tuned))
 
 
@@ -100,7 +102,7 @@ def test_odd_offsets_scalars_empties_mixed_dtypes_and_symlinks():
     ("extra", "config", "word"),
     [
         ({"a.qweight": torch.zeros(2, 2, dtype=torch.int32)}, {}, "GPTQ or AWQ"),
-        ({}, {"quantization_config": {"quant_method": "awq"}}, "AWQ"),
+        ({"a.codes": torch.zeros(2, 2, dtype=torch.int32)}, {"quantization_config": {"quant_method": "awq"}}, "AWQ"),
         ({"a.weight.absmax": torch.ones(2)}, {}, "bitsandbytes"),
         ({"a.weight": torch.zeros(2, 2).to(torch.float8_e4m3fn)}, {}, "FP8"),
     ],

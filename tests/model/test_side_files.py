@@ -13,6 +13,8 @@ from tests.builders import assert_same, both_ways, load, move, nudged, save_fold
 @both_ways
 def test_side_files_merge_three_ways(way):
     base = {"eos_token_id": 1, "max_position_embeddings": 100, "both": 0, "text_config": {"a": 0, "b": 0}, "gone": 1}
+    code = {"auto_map": {"AutoModel": "code.Model", "AutoConfig": "other.Config"}}
+    base |= code
     tuned = base | {"eos_token_id": 2, "both": 1, "text_config": {"a": 1, "b": 0}, "_name_or_path": "/home/me/secret"}
     target = base | {"max_position_embeddings": 900, "both": 2, "text_config": {"a": 0, "b": 1}}
     del tuned["gone"]
@@ -26,7 +28,7 @@ def test_side_files_merge_three_ways(way):
     save_folder("tuned", nudged(weights(), 2), files={"config.json": tuned, "code.py": "1", "other.py": "1", **extra})
     notes = " ".join(move(way).notes)
     expected = {"eos_token_id": 2, "max_position_embeddings": 900, "both": 2, "text_config": {"a": 1, "b": 1}}
-    assert json.loads(Path("out/config.json").read_text()) == expected
+    assert json.loads(Path("out/config.json").read_text()) == expected | code
     assert (Path("out/code.py").read_text(), Path("out/other.py").read_text()) == ("1", "2")
     assert {p.name for p in Path("out").iterdir()} == {
         "model.safetensors",

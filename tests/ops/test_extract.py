@@ -25,7 +25,7 @@ def test_a_band_written_with_numpy_decodes_the_same_with_torch():
 def test_extract_refuses_a_loss_that_was_not_asked_for(kind):
     source = weights(shapes={"w": (80, 60)})
     tuned = nudged(source, 1)
-    with pytest.raises(ws.SurgeryError, match="would keep only"):
+    with pytest.raises(ws.SurgeryError, match=r"off by .* of its norm"):
         ws.extract(base=source, tuned=tuned, kind=kind, out="r.safetensors")
     assert not list(Path().iterdir())
     summary = ws.extract(base=source, tuned=tuned, kind=kind, lossy=True)

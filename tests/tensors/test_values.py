@@ -33,7 +33,7 @@ def test_an_update_that_rounding_erases(cli):
     save("src.safetensors", source), save("tgt.safetensors", {"w": source["w"].bfloat16()})
     save("tuned.safetensors", nudged(source, 1, 1e-4))
     refused(cli, f"analogy {MOVE}", "--dtype float32", "--emit residual")
-    assert "lost to rounding: 0.00%" in cli(f"analogy {MOVE} --dtype float32").stdout
+    assert "rounding error: 0.00%" in cli(f"analogy {MOVE} --dtype float32").stdout
     tuned = load(save("tuned.safetensors", nudged(source, 1, 5e-3)))["w"]
     reported = json.loads(cli(f"analogy {MOVE} --force --json").stdout)["lost_to_rounding"]
     lost = (load("out.safetensors")["w"].float() - tuned).square().sum() / (tuned - source["w"]).square().sum()

@@ -83,8 +83,8 @@ def _describe(summary: "Summary") -> str:
     ]
     if summary.distance_from_addition is not None and summary.operation != "analogy":
         lines.append(f"  distance from plain addition: {summary.distance_from_addition:.2%} of the update")
-    if summary.kept is not None:
-        lines.append(f"  kept: {summary.kept:.2%} of the update")
-    if summary.lost_to_rounding is not None and summary.kept is None:
-        lines.append(f"  lost to rounding: {summary.lost_to_rounding:.2%} of the update")
+    if summary.compression_error is not None:
+        lines.append(f"  compression error: {summary.compression_error:.2%} of the update's norm")
+    elif summary.rounding_error is not None:
+        lines.append(f"  rounding error: {summary.rounding_error:.2%} of the update's norm")
     return "\n".join(lines)

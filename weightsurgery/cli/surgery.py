@@ -7,7 +7,7 @@ import click
 import weightsurgery as api
 from weightsurgery.cli.options import PRINTING, options
 from weightsurgery.cli.printing import run
-from weightsurgery.options import ApplyOptions, DecomposeOptions, Options
+from weightsurgery.options import DecomposeOptions, Options
 
 _MOVE = "src tgt residual tuned scale"
 
@@ -52,7 +52,7 @@ def paramdelta(**given: Any) -> None:
 @click.option("--tuned", required=True, metavar="CKPT", help="The tuned model.")
 @click.option("--kind", type=click.Choice(["dense", "svft", "lora"]), help="By default dense, which is exact.")
 @click.option("--off-diag", default=2, show_default=True, help="The half-width of an svft band.")
-@options(ApplyOptions, PRINTING)
+@options(Options, PRINTING)
 def extract(**given: Any) -> None:
     """Store what a fine-tune changed as a residual or adapter.
 
@@ -65,7 +65,7 @@ def extract(**given: Any) -> None:
 @click.command()
 @options("base")
 @click.option("--residual", required=True, metavar="R", help="A residual file, PEFT adapter or ABRA class expert.")
-@options("scale", ApplyOptions, PRINTING)
+@options("scale", Options, PRINTING)
 def apply(**given: Any) -> None:
     """Add a residual or adapter to the model that it was made for.
 

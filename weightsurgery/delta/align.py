@@ -80,13 +80,17 @@ def align(bound: Delta, target: Model, selection: Selection, files: Files) -> De
         entries |= heads.with_shared_labels_moved(own_heads, tuned_config, source.config, target.config)
     weights, untied = settle_ties(entries, matching.ours)
 
-    notes = [*bound.notes, *conflicts, *matching.notes]
+    notes = [*bound.notes, *target.notes, *conflicts, *matching.notes, *_left_out(bound.finetune.origin, target)]
     if target.form == "file" and bound.side.after:
         notes.append(f"The output is one file, so the fine-tune's {some(bound.side.after)} did not travel with it.")
     labels = configs.labels_of(tuned_config) if _brings_a_head(bound) or added else {}
-    return Delta(
-        bound.finetune, target, matching.ours, weights, untied, added, bound.side, files, labels=labels, notes=(*notes,)
-    )
+    aligned = Delta(bound.finetune, target, matching.ours, weights, untied, added, bound.side, files, labels=labels)
+    return replace(aligned, notes=(*dict.fromkeys(notes),), claims=bound.claims, opened=(*bound.opened, *target.opened))
+
+
+def _left_out(*models: Model) -> list[str]:
+    listed = dict.fromkeys(f"{some(model.left, 8)} of {model.label}" for model in models if model.left)
+    return [f"Left out, as no loader reads them: {'; '.join(listed)}."] if listed else []
 
 
 def _match(bound: Delta, target: Model, selection: Selection) -> Matching:

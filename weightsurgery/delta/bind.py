@@ -12,7 +12,7 @@ from weightsurgery.delta.additions import added_tensors, side_change
 from weightsurgery.delta.delta import Delta, WeightDelta, settle_ties
 from weightsurgery.delta.entries import entries_for
 from weightsurgery.delta.finetune import Change, FineTune, Reach
-from weightsurgery.delta.parents import is_parent, wrong_parents
+from weightsurgery.delta.parents import claims_of, is_parent, wrong_parents
 from weightsurgery.errors import refuse_all, some
 from weightsurgery.model import side_files, ties
 from weightsurgery.model.matching import Matching, match
@@ -31,6 +31,7 @@ def bind(
     finetune: FineTune, source: Model, selection: Selection, also_called: Mapping[str, Collection[str]] | None = None
 ) -> Delta:
     """`also_called` has the target's names for the source's weights, which globs may use too."""
+    finetune = finetune.for_source(source)
     matching = _match(finetune, source, selection)
     changes = _changes(finetune, matching, source)
     spellings = _speller(matching, also_called or {})
@@ -44,6 +45,7 @@ def bind(
 
     side = finetune.side or side_files.changes(source.files, finetune.origin.files)
     faults = wrong_parents(kept, views, finetune.label)
+    claims = claims_of(kept, views, finetune.label)
     faults += problems.misread_layouts(matching, views) if finetune.is_model else []
     kept, side = heads.follow_labels(kept, views, side, source.config)
 
@@ -64,8 +66,9 @@ def bind(
             weights[name] = WeightDelta(weight, weight, replacement=weight)  # The fine-tune left it as it was.
     left_out = {name: change for name, change in changes.items() if name not in kept}
     side = side_change(side, source, matching, left_out, adds_tensors=bool(added or untied))
-    notes = (*matching.notes, *_tie_notes(finetune, source, views, untied))
-    return Delta(finetune, source, structure, weights, untied, added, side, source.files, overriding, notes=notes)
+    notes = (*source.notes, *finetune.origin.notes, *matching.notes, *_tie_notes(finetune, source, views, untied))
+    bound = Delta(finetune, source, structure, weights, untied, added, side, source.files, overriding)
+    return replace(bound, notes=notes, claims=claims, opened=(*source.opened, *finetune.origin.opened))
 
 
 def _match(finetune: FineTune, source: Model, selection: Selection) -> Matching:

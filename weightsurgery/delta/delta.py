@@ -7,6 +7,7 @@ import numpy as np
 
 from weightsurgery.delta.finetune import FineTune, NewRows
 from weightsurgery.delta.low_rank import AdapterLayer
+from weightsurgery.delta.parents import Claim
 from weightsurgery.delta.relayout import as_update
 from weightsurgery.delta.update import Update
 from weightsurgery.model.configs import Files
@@ -15,6 +16,7 @@ from weightsurgery.model.side_files import SideChange
 from weightsurgery.model.structure import Structure
 from weightsurgery.model.weight import Weight
 from weightsurgery.tensors.compare import same_values
+from weightsurgery.tensors.files import OpenFile
 from weightsurgery.tensors.precision import Values
 from weightsurgery.tensors.rows import pick_rows
 from weightsurgery.tensors.tensor import Tensor
@@ -80,6 +82,10 @@ class Delta:
     labels: Mapping[int, str] = field(default_factory=dict)
     """Of the head that the fine-tune brings whole, if it brings one."""
     notes: tuple[str, ...] = ()
+    claims: tuple[Claim, ...] = ()
+    """What has still to be checked of the source."""
+    opened: tuple[OpenFile, ...] = ()
+    """The files of the source, the fine-tune and the model."""
 
     @property
     def is_empty(self) -> bool:

@@ -47,6 +47,8 @@ class Change:
     parent: str | Tensor | None = None
     """What is known of the source's tensor: its sampled digest, or its approximate values."""
     reach: Reach = Reach.ALL
+    parent_digest: str | None = None
+    """The digest of all of the source's tensor. It takes long to check, so the engine does that."""
 
     @property
     def tensor(self) -> Tensor:
@@ -108,6 +110,14 @@ class FineTune:
     def structure(self) -> Structure:
         tensors = {name: change.tensor for name, change in self.changes.items()}
         return Structure.of(self.label, tensors, self.origin.config, split=False, on_disk=self.has_stored_names)
+
+    def for_source(self, source: Model) -> "FineTune":
+        """The fine-tune under the names that it has for this source. A format may need the source to tell."""
+        return self
+
+    def likeness_to(self, source: Model) -> float | None:
+        """The cosine between this source and the model that the fine-tune was made on, where only the format knows."""
+        return None
 
     def changes_on(self, originals: Mapping[str, Tensor], source: Model) -> Mapping[str, Change]:
         """The changes, once the source's tensor is known for those names that have one. A format may need it."""

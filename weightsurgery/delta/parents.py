@@ -1,9 +1,11 @@
 """Checks that updates were made for the source tensors that they now stand on."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from weightsurgery.delta.band import wrong_source
 from weightsurgery.delta.finetune import Change
+from weightsurgery.errors import SurgeryError
 from weightsurgery.linalg.arrays import energy
 from weightsurgery.linalg.sharing import share
 from weightsurgery.tensors import compare
@@ -11,6 +13,26 @@ from weightsurgery.tensors.tensor import Tensor
 
 # The squared relative error of a matrix that was rebuilt from its float32 SVD is below this.
 _REBUILT = 2.5e-7
+
+
+class Claim(NamedTuple):
+    """What a residual says of every value of one of its source's tensors."""
+
+    label: str
+    original: Tensor
+    digest: str
+
+    def check(self) -> None:
+        if compare.whole_digest(self.original) != self.digest:
+            raise SurgeryError(wrong_source(self.label, self.original))
+
+
+def claims_of(changes: Mapping[str, Change], originals: Mapping[str, Tensor], label: str) -> tuple[Claim, ...]:
+    return tuple(
+        Claim(f"{name} in {label}", originals[name], change.parent_digest)
+        for name, change in changes.items()
+        if change.parent_digest and name in originals
+    )
 
 
 def wrong_parents(changes: Mapping[str, Change], originals: Mapping[str, Tensor], label: str) -> list[str]:

@@ -42,4 +42,6 @@ def fill_in(partial: Model, base: Model, renames: Renames | None = None) -> Mode
         tensors={**base.tensors, **filled},
         files={**base.files, **partial.files},
         paths=(*partial.paths, *base.paths),
+        opened=(*partial.opened, *base.opened),
+        notes=(*partial.notes, *base.notes),
     )

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from weightsurgery.delta.delta import Delta, WeightDelta
+from weightsurgery.delta.finetune import FineTune
 from weightsurgery.delta.heads import is_head
 from weightsurgery.errors import SurgeryError, refuse_all
 from weightsurgery.model.matching import match
@@ -28,7 +29,7 @@ def require_related(delta: Delta, source: Model) -> None:
     layers = {name: each for name, each in delta.weights.items() if each.update and is_matrix(each.source.shape)}
     if source is not target:
         pairs = [(each.source, each.target) for each in layers.values()]
-        cosine = compare.median_cosine(pairs or _matrices(source, target))
+        cosine = compare.median_cosine(pairs or matching_matrices(source, target))
         if cosine is not None and cosine < compare.RELATED:
             raise SurgeryError(
                 f"{source.label} and {target.label} are unrelated: the median cosine of their matching layers is "
@@ -37,6 +38,16 @@ def require_related(delta: Delta, source: Model) -> None:
             )
         _require_each_related(layers, source, target)
     _require_descended(list(layers.values()), delta.finetune.label, source)
+
+
+def require_own_base(finetune: FineTune, source: Model) -> None:
+    """An adapter fits any model of its shape, and means something only on a relative of its own base."""
+    cosine = finetune.likeness_to(source)
+    if cosine is not None and cosine < compare.RELATED:
+        raise SurgeryError(
+            f"{finetune.label} was made on {finetune.base_name or 'a model'}, whose weights are unrelated to those of "
+            f"{source.label} (median cosine {cosine:.3f}). Name its own base, or pass --allow-unrelated."
+        )
 
 
 def _require_each_related(layers: Mapping[str, WeightDelta], source: Model, target: Model) -> None:
@@ -76,7 +87,7 @@ def _require_descended(layers: list[WeightDelta], label: str, source: Model) -> 
         )
 
 
-def _matrices(source: Model, target: Model) -> list[tuple[Tensor, Tensor]]:
+def matching_matrices(source: Model, target: Model) -> list[tuple[Tensor, Tensor]]:
     matching = match(source.structure, target.structure, wanted=())
     pairs = ((matching.theirs.named[name], view) for name, view in matching.views.items())
     return [(own, view) for own, view in pairs if own.is_matrix and own.shape == view.shape]

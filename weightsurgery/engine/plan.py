@@ -6,6 +6,7 @@ from pathlib import Path
 
 from weightsurgery.delta.finetune import NewRows
 from weightsurgery.delta.low_rank import AdapterLayer
+from weightsurgery.delta.parents import Claim
 from weightsurgery.delta.relayout import as_update
 from weightsurgery.delta.update import Update
 from weightsurgery.documents import Document
@@ -15,6 +16,7 @@ from weightsurgery.model.configs import Files
 from weightsurgery.model.model import Model
 from weightsurgery.model.side_files import SideChange
 from weightsurgery.model.weight import Weight, weights_in
+from weightsurgery.tensors.files import OpenFile
 from weightsurgery.tensors.precision import Values
 from weightsurgery.tensors.rearrange import Stitched, substitute
 from weightsurgery.tensors.rows import pick_rows
@@ -70,6 +72,10 @@ class Plan:
     """What to call a residual that holds this plan."""
     inputs: tuple[Path, ...] = ()
     """The files that it reads, which the output must never replace."""
+    opened: tuple[OpenFile, ...] = ()
+    """The files that its tensors come from, which must not change before it is done."""
+    claims: tuple[Claim, ...] = ()
+    """What must hold of the source for the result to be right."""
     notes: tuple[str, ...] = ()
     spectral: bool = False
     """Whether the updates are coefficients in the target's singular bases."""

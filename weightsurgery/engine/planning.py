@@ -67,6 +67,8 @@ def plan_for(
         untied,
         name=delta.finetune.name,
         inputs=(*target.paths, *delta.finetune.origin.paths),
+        opened=delta.opened,
+        claims=delta.claims,
         notes=delta.notes,
     )
 

@@ -5,6 +5,7 @@ from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 from typing import TypeVar
 
+from weightsurgery.delta.parents import Claim
 from weightsurgery.engine import execute
 from weightsurgery.engine.cost import Cost
 from weightsurgery.engine.device import Device, choose
@@ -53,9 +54,12 @@ def run(
         require_one_plan(sinks, destinations, ranks)
         with ExitStack() as staged, ExitStack() as files, device.ready():
             open_all(sinks, destinations, staged, files, ranks)
-            steps = _streamed(sinks) + [_layer_step(jobs, device, workspace) for jobs in layers.values()]
+            steps = _checks(sinks) + _streamed(sinks)
+            steps += [_layer_step(jobs, device, workspace) for jobs in layers.values()]
             workers, progress = options.get("workers"), options.get("progress", False)
             execute.run(steps, consume, workers=workers, progress=progress, ranks=ranks)
+            for file in {file for sink in sinks for file in sink.plan.opened}:
+                file.require_unchanged()
             if not ranks.leads:
                 files.close()  # A network file system sends a client's writes when it closes the file.
             if ranks.gather():
@@ -63,6 +67,16 @@ def run(
         with suppress(RankLost) if ranks.leads else nullcontext():  # The output stands, whoever goes now.
             reports = ranks.announce(reports)
     return reports
+
+
+def _checks(sinks: Sequence[Sink]) -> list[Step[Results]]:
+    claims = {(claim.original.label, claim.digest): claim for sink in sinks for claim in sink.plan.claims}
+    return [Step(partial(_checked, claim), claim.original.nbytes) for claim in claims.values()]
+
+
+def _checked(claim: Claim) -> Results:
+    claim.check()
+    return []
 
 
 def _streamed(sinks: Sequence[Sink]) -> list[Step[Results]]:

@@ -53,6 +53,12 @@ class Sink(ABC):
 
     def __init__(self, plan: Plan, options: Options) -> None:
         self.plan, self.options = plan, options
+        self.rounding: dict[str, tuple[float, float]] = {}
+        """For each tensor that was rounded, the squared norms of its update and of its error."""
+
+    def count_rounding(self, name: str, tally: Tally) -> None:
+        update, error = self.rounding.get(name, (0.0, 0.0))
+        self.rounding[name] = update + tally.update, error + tally.rounding
 
     @property
     def is_folder(self) -> bool:

@@ -62,7 +62,8 @@ class BankManifest:
             "source": self.source,
             "residuals": [entry for _, entry in sorted(self.residuals.items())],
         }
-        with Destination(self.folder / MANIFEST, force=True, precious=True).staged() as draft:
+        destination = Destination(self.folder / MANIFEST, force=True, precious=True).check([self.folder / SOURCE])
+        with destination.staged() as draft:
             draft.write_bytes(documents.readable(_sealed(document)))
 
     def entry(self, name: str) -> Document:
@@ -84,10 +85,14 @@ class BankManifest:
         if fault := self.fault(file):
             raise SurgeryError(f"{fault} Add {name!r} to the bank again, with --force.")
         residual = load_residual(self.folder / file)
-        return replace(residual, name=name, origin=replace(residual.origin, name=name))
+        # It was checked against all of the source as it was added, and the source has its own checksum.
+        changes = {weight: replace(change, parent_digest=None) for weight, change in residual.changes.items()}
+        return replace(residual, name=name, origin=replace(residual.origin, name=name), changes=changes)
 
     def source_model(self) -> Model:
         """The source, or the part of it that the bank holds."""
+        for fault in filter(None, map(self.fault, self.source["files"])):
+            raise SurgeryError(f"{fault} Restore it, or add {self.folder / 'residuals'}/* to a new bank.")
         stored = open_weights(self.folder / SIDE, "bank").tensors if SIDE in self.source["files"] else {}
         files = {name: tensor.raw(0, tensor.size).tobytes() for name, tensor in stored.items()}
         source = open_weights(self.folder / SOURCE, "bank")

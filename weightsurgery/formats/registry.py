@@ -9,6 +9,7 @@ from weightsurgery.delta.finetune import FineTune, TunedModel
 from weightsurgery.delta.partial import fill_in
 from weightsurgery.engine.sink import Sink
 from weightsurgery.errors import SurgeryError
+from weightsurgery.formats.attached import with_its_adapter
 from weightsurgery.formats.checkpoint.reader import ModelLike, open_weights
 from weightsurgery.formats.format import Format
 from weightsurgery.model.model import Model
@@ -47,11 +48,16 @@ def as_finetune(file: Model) -> FineTune | None:
     return None
 
 
+def open_whole(what: ModelLike, role: str) -> Model:
+    """Any weights, as their loader would have them."""
+    return with_its_adapter(open_weights(what, role))
+
+
 def open_model(
     what: ModelLike, role: str = "model", *, over: ModelLike | None = None, rename: Renames | None = None
 ) -> Model:
     """Open a model's weights, refusing a residual in their place. `over` fills in a partial checkpoint."""
-    file = open_weights(what, role)
+    file = open_whole(what, role)
     if as_finetune(file):
         raise SurgeryError(
             f"{file.label} is a residual or adapter, but the {role} must be a model. "
@@ -77,7 +83,7 @@ def load_finetune(what: FineTuneLike, role: str = "tuned model") -> FineTune:
     """Open a tuned checkpoint, or any residual."""
     if isinstance(what, FineTune):
         return what
-    file = open_weights(what, role)
+    file = open_whole(what, role)
     return as_finetune(file) or TunedModel.of(file)
 
 

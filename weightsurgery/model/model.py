@@ -1,6 +1,5 @@
 """A model: its stored tensors, its side files, its form on disk, and the structure that follows from them."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,6 +11,7 @@ from weightsurgery.model.configs import Files, config_of
 from weightsurgery.model.structure import Structure
 from weightsurgery.model.ties import with_stored_ties
 from weightsurgery.tensors.compare import fingerprint
+from weightsurgery.tensors.files import OpenFile
 from weightsurgery.tensors.tensor import Tensor
 
 
@@ -25,8 +25,9 @@ class Model:
     tensors: Mapping[str, Tensor]
     """As they are stored."""
     shards: Mapping[str, str] = field(default_factory=dict)
-    """For a folder: the safetensors file that each tensor has in an output of the same form."""
-    index: str | None = None
+    """For a folder: the file that each tensor has in an output of the same form."""
+    indexes: tuple[str, ...] = ()
+    """The index files that such an output has."""
     metadata: Mapping[str, str] = field(default_factory=dict)
     aliases: Mapping[str, str] = field(default_factory=dict)
     """Names that the file or shared memory declares tied, each with the stored name that it is tied to."""
@@ -38,6 +39,14 @@ class Model:
     """Configs beside a single file. They help to read it, and are not part of it."""
     paths: tuple[Path, ...] = ()
     """Everything on disk that it was read from."""
+    opened: tuple[OpenFile, ...] = ()
+    """The files that its tensors are read from as they are needed."""
+    adapter: "Model | None" = None
+    """An adapter in its folder, which the registry adds to the weights."""
+    left: tuple[str, ...] = ()
+    """The files in its folder that no loader reads, and that no output gets."""
+    notes: tuple[str, ...] = ()
+    """Choices that were made in reading it."""
 
     @cached_property
     def config(self) -> Document:
@@ -62,9 +71,3 @@ class Model:
     def identity(self) -> Document:
         """What an output records about this input."""
         return {"name": self.name, "fingerprint": fingerprint(self.tensors)}
-
-
-def component_of(name: str) -> str:
-    """The folder of the sub-model that a tensor belongs to, as `2_Dense` for `2_Dense/linear.weight`; else ""."""
-    found = re.match(r"(\d+_\w+)/", name)
-    return found[1] if found else ""

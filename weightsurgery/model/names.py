@@ -164,3 +164,8 @@ def block_of(name: str) -> tuple[str, int, str] | None:
     """A name split at its first number, as ("model.layers.", 3, ".mlp.up_proj.weight"); None outside any stack."""
     found = re.search(r"(?:^|(?<=\.))\d{1,6}(?=\.)", name, re.ASCII)
     return (name[: found.start()], int(found[0]), name[found.end() :]) if found else None
+
+
+def ending_of(name: str) -> tuple[str, ...]:
+    """What stays of a name whatever wraps the model."""
+    return tuple(_WRAPPERS.sub("", name).split(".")[-3:])

@@ -7,6 +7,8 @@ from weightsurgery.version import __version__
 
 RECORD_KEY = "weightsurgery"
 """The metadata key that holds the record."""
+FILES_KEY = "weightsurgery/files"
+"""The metadata key that lists a folder's files, so that replacing the model later spares all others."""
 
 
 def record(operation: str, options: Document, inputs: Mapping[str, Document]) -> Document:

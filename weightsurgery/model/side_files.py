@@ -7,6 +7,7 @@ from weightsurgery.documents import Document, edited
 from weightsurgery.errors import some
 from weightsurgery.model import config_merge, configs
 from weightsurgery.model.configs import CONFIG, Files, config_of
+from weightsurgery.model.loaded_files import declared_parts, loaded_files
 from weightsurgery.model.tokenizer_files import VOCABULARY_FILES, named, tokenizer_of
 from weightsurgery.model.tokenizers import merge_tokenizers, renumbered
 
@@ -89,14 +90,28 @@ def merge(change: SideChange, source: Files, target: Files, label: str) -> tuple
             merged[name] = tuned
         elif own != tuned:
             conflicts.append(name)
-    return merged, [f"The fine-tune and the target both changed {each}; the target's stays." for each in conflicts]
+    notes = [f"The fine-tune and the target both changed {each}; the target's stays." for each in conflicts]
+    if strays := _strays(merged, target):
+        notes.append(f"Left out, as no loader reads them: {some(strays, 8)} of the fine-tune.")
+    return {name: data for name, data in merged.items() if name not in strays}, notes
+
+
+def _strays(files: Files, target: Files) -> list[str]:
+    """A residual or adapter that another program or release wrote may hold any file."""
+    if files.keys() <= target.keys():
+        return []
+    parts = declared_parts(files, files.__getitem__) | {name.partition("/")[0] for name in files if "/" in name}
+    return sorted(files.keys() - target.keys() - loaded_files(files, files.__getitem__, parts))
 
 
 def without_paths(name: str, data: bytes) -> bytes:
-    """A side file without the local paths that `save_pretrained` leaves in it."""
+    """A side file without the local paths and the access token that `save_pretrained` may leave in it."""
     if not name.endswith("config.json"):
         return data
-    document = documents.parse(data, name)
-    return edited(
-        data, configs.rewritten(document, lambda key, value: "" if key in configs.PATH_KEYS and value else value)
-    )
+    return edited(data, configs.rewritten(documents.parse(data, name), _public))
+
+
+def _public(key: str, value: object) -> object:
+    if key in ("token", "use_auth_token", "hub_token") and isinstance(value, str) and value.startswith("hf_"):
+        return None
+    return "" if key in configs.PATH_KEYS and value else value

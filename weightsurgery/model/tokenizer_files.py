@@ -5,8 +5,10 @@ from fnmatch import fnmatch
 from weightsurgery.model.configs import Files
 
 VOCABULARY_FILES = (
-    *("tokenizer.json", "tokenizer.model*", "vocab*", "merges.txt", "added_tokens.json", "tekken.json"),
-    *("*.model", "*.spm", "*.tiktoken", "bpe.codes", "normalizer.json"),
+    *("tokenizer.json", "tokenizer.model*", "vocab.json", "vocab.txt", "merges.txt", "added_tokens.json"),
+    *("*.model", "*.spm", "*.tiktoken", "tekken.json", "bpe.codes", "normalizer.json", "dict.txt", "alphabet.json"),
+    *("vocab-src.json", "vocab-tgt.json", "target_vocab.json", "entity_vocab.json", "emoji.json", "byte_maps.json"),
+    *("prophetnet.tokenizer", "word_shape.json", "word_pronunciation.json"),
 )
 TOKENIZER_FILES = (*VOCABULARY_FILES, "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 

@@ -2,9 +2,10 @@
 
 from enum import Enum, auto
 
+from weightsurgery.tensors.files import OpenFile
 from weightsurgery.tensors.precision import Values
 from weightsurgery.tensors.rearrange import leaves
-from weightsurgery.tensors.tensor import OpenFile, Tensor, is_matrix
+from weightsurgery.tensors.tensor import Tensor, is_matrix
 
 
 class Role(Enum):

@@ -6,7 +6,6 @@ import re
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Unpack
 
 import numpy as np
@@ -16,10 +15,13 @@ from weightsurgery import documents
 from weightsurgery.delta.finetune import FineTune, TunedModel
 from weightsurgery.delta.transport import ALIGNMENTS
 from weightsurgery.documents import Document
+from weightsurgery.engine.ranks import joins_ranks
 from weightsurgery.engine.staging import Destination
+from weightsurgery.engine.staging_area import is_vacant
 from weightsurgery.errors import SurgeryError, refuse_all, some
 from weightsurgery.formats.bank import SIDE, SOURCE, BankManifest, checksum
 from weightsurgery.formats.checkpoint.reader import ModelLike
+from weightsurgery.formats.destination import user_path
 from weightsurgery.formats.registry import FineTuneLike, load_finetune, open_model
 from weightsurgery.formats.safetensors.writer import write_file
 from weightsurgery.model.model import Model
@@ -48,7 +50,7 @@ class Bank:
     """Changes take a lock, and write a residual's file before the manifest that names it. Reading needs no lock."""
 
     def __init__(self, folder: PathLike) -> None:
-        self.folder = Path(folder).expanduser()
+        self.folder = user_path(folder)
         BankManifest.read(self.folder)
 
     @classmethod
@@ -62,8 +64,8 @@ class Bank:
         over: ModelLike | None = None,
     ) -> "Bank":
         """Make a bank with its own copy of the source, or of the tensors that its residuals will touch."""
-        path, selection = Path(folder).expanduser(), Selection(include=include, exclude=exclude)
-        if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        path, selection = user_path(folder), Selection(include=include, exclude=exclude)
+        if path.exists() and not (path.is_dir() and is_vacant(path)):
             raise SurgeryError(f"{path} already exists. A bank starts in a new or empty folder.")
         source = open_model(base, "base", over=over)
         selection.check(source.structure.all_names)
@@ -177,6 +179,7 @@ class Bank:
         refuse_all([fault + owners.get(file, "") for file in manifest.checksums() if (fault := manifest.fault(file))])
         return len(manifest.checksums())
 
+    @joins_ranks
     def build(
         self,
         names: Sequence[str] | None = None,

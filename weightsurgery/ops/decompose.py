@@ -45,6 +45,8 @@ def decompose(checkpoint: ModelLike, **options: Unpack[DecomposeOptions]) -> Sum
         record=record("decompose", recorded(given), {"checkpoint": model.identity}),
         stem=f"{model.stem}.svd",
         inputs=model.paths,
+        opened=model.opened,
+        notes=model.notes,
         guarded=False,
     )
     return replace(perform([plan], given)[0], lost_to_rounding=None)

@@ -6,6 +6,7 @@ from typing import Literal, Unpack
 from weightsurgery.engine.compress import as_band, as_low_rank
 from weightsurgery.engine.cost import Cost
 from weightsurgery.engine.plan import Output
+from weightsurgery.engine.ranks import joins_ranks
 from weightsurgery.engine.work import Outcome, PlannedUpdate
 from weightsurgery.errors import SurgeryError
 from weightsurgery.formats.checkpoint.reader import ModelLike
@@ -15,24 +16,25 @@ from weightsurgery.model.record import record
 from weightsurgery.ops.moving import deltas_on, open_input, plan_move
 from weightsurgery.ops.perform import perform, require_effect
 from weightsurgery.ops.summary import Summary
-from weightsurgery.options import ApplyOptions, checked, one_of, only_with, recorded
+from weightsurgery.options import Options, checked, one_of, only_with, recorded
 
 Kind = Literal["dense", "svft", "lora"]
 
 
+@joins_ranks
 def extract(
     *,
     base: ModelLike,
     tuned: FineTuneLike,
     kind: Kind | None = None,
     off_diag: int = 2,
-    **options: Unpack[ApplyOptions],
+    **options: Unpack[Options],
 ) -> Summary:
     """tuned − base: exactly (`dense`), as bands in the base's singular bases (`svft`), or as factors (`lora`).
 
     The kind defaults to `dense`, or to `lora` if a rank, an energy or an adapter is asked for.
     """
-    given = checked(options, ApplyOptions, "extract", emit="residual")
+    given = checked(options, Options, "extract", emit="residual")
     one_of("emit", given["emit"], *(name for name, sink in sinks().items() if not sink.holds_model))
     is_adapter, budget = sink_for(given["emit"]).compresses, Budget(given.get("rank"), given.get("energy"))
     kind = kind or ("lora" if budget.rank or budget.energy or is_adapter else "dense")

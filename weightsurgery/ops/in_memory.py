@@ -57,7 +57,7 @@ def low_rank_residual(residual: FineTune, *, base: Model, rank: int, device: str
 
 def _unwritten(model: Model) -> Model:
     """As a target, this makes an operation return its result."""
-    return replace(model, form="torch", shards={}, index=None)
+    return replace(model, form="torch", shards={}, indexes=())
 
 
 def _model_from(summary: Summary, target: Model) -> Model:

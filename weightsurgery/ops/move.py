@@ -5,18 +5,20 @@ from typing import Literal, Unpack
 from weightsurgery.delta.finetune import FineTune
 from weightsurgery.delta.transport import ADDITION, ALIGNMENTS, SPACES, Transport
 from weightsurgery.documents import Document
+from weightsurgery.engine.ranks import joins_ranks
 from weightsurgery.formats.checkpoint.reader import ModelLike
 from weightsurgery.formats.registry import FineTuneLike, load_residual, the_finetune
 from weightsurgery.model.record import record
 from weightsurgery.ops.moving import deltas_on, open_input, plan_move
 from weightsurgery.ops.perform import perform, require_effect
 from weightsurgery.ops.summary import Summary
-from weightsurgery.options import ApplyOptions, Options, checked, finite_scale, one_of, recorded
+from weightsurgery.options import Options, checked, finite_scale, one_of, recorded
 
 Align = Literal["procrustes", "project"]
 Space = Literal["spectral", "weight"]
 
 
+@joins_ranks
 def teleport(
     residual: FineTuneLike | None = None,
     *,
@@ -36,6 +38,7 @@ def teleport(
     return _move("teleport", finetune, source, target, ALIGNMENTS[align], {"align": align, "scale": scale}, options)
 
 
+@joins_ranks
 def analogy(
     residual: FineTuneLike | None = None,
     *,
@@ -50,6 +53,7 @@ def analogy(
     return _move("analogy", finetune, source, target, ADDITION, {"scale": scale}, options)
 
 
+@joins_ranks
 def paramdelta(
     residual: FineTuneLike | None = None,
     *,
@@ -70,9 +74,10 @@ def paramdelta(
     return _move("paramdelta", finetune, source, target, SPACES[space], {"space": space, "scale": scale}, options)
 
 
-def apply(residual: FineTuneLike, *, base: ModelLike, scale: float = 1.0, **options: Unpack[ApplyOptions]) -> Summary:
+@joins_ranks
+def apply(residual: FineTuneLike, *, base: ModelLike, scale: float = 1.0, **options: Unpack[Options]) -> Summary:
     """base + scale · τ, on the model that the residual was made for."""
-    given = checked(options, ApplyOptions, "apply", emit="checkpoint")
+    given = checked(options, Options, "apply", emit="checkpoint")
     return _move("apply", load_residual(residual), base, base, ADDITION, {"scale": scale}, given)
 
 

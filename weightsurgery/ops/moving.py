@@ -9,7 +9,7 @@ from weightsurgery.delta.delta import Delta, WeightDelta
 from weightsurgery.delta.dense import Dense
 from weightsurgery.delta.finetune import FineTune
 from weightsurgery.delta.layer import Layer
-from weightsurgery.delta.relatedness import require_related
+from weightsurgery.delta.relatedness import require_own_base, require_related
 from weightsurgery.delta.transport import ADDITION, Transport
 from weightsurgery.delta.update import Update
 from weightsurgery.delta.variance import VarianceUpdate
@@ -51,8 +51,10 @@ def deltas_on(
         files = deltas[-1].files if together and deltas else None
         with helpers(options.get("workers")):
             delta = delta_on(target, finetune, source=source, selection=selection, files=files, may_be_empty=together)
-        if must_be_related and not options.get("allow_unrelated"):
-            require_related(delta, source)
+        if not options.get("allow_unrelated"):
+            require_own_base(finetune, source)
+            if must_be_related:
+                require_related(delta, source)
         deltas.append(delta)
     return deltas
 

@@ -1,5 +1,6 @@
 """What a command reports."""
 
+import math
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,17 @@ class Summary:
     residual: FineTune | None = field(default=None, repr=False)
     """Likewise, if a residual was emitted."""
 
+    @property
+    def rounding_error(self) -> float | None:
+        """‖written update − intended update‖ / ‖intended update‖."""
+        return None if self.lost_to_rounding is None else math.sqrt(self.lost_to_rounding)
+
+    @property
+    def compression_error(self) -> float | None:
+        """‖what compression dropped‖ / ‖update‖."""
+        return None if self.kept is None else math.sqrt(max(0.0, 1 - self.kept))
+
     def as_json(self) -> Document:
         shown = {item.name: getattr(self, item.name) for item in fields(self) if item.repr}
+        shown |= {"rounding_error": self.rounding_error, "compression_error": self.compression_error}
         return shown | {"out": None if self.out is None else str(self.out)}

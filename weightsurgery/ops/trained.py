@@ -174,4 +174,4 @@ def _with_only(plan: Plan, trained: Collection[str]) -> Plan:
     }
     tensors = {stored: tensor for stored, tensor in plan.target.tensors.items() if stored in layout}
     shards = dict.fromkeys(tensors, _WEIGHTS_FILE) if plan.target.form == "folder" else {}
-    return replace(plan, layout=layout, target=replace(plan.target, tensors=tensors, shards=shards, index=None))
+    return replace(plan, layout=layout, target=replace(plan.target, tensors=tensors, shards=shards, indexes=()))

@@ -6,11 +6,12 @@ from pathlib import Path
 
 from weightsurgery.engine.sink import Sink
 from weightsurgery.engine.stream import Tally
-from weightsurgery.errors import SurgeryError
+from weightsurgery.errors import SurgeryError, some
 from weightsurgery.ops.summary import Summary
 from weightsurgery.options import Options
 
-_MOST_DROPPED = 0.01
+# Errors as shares of the update's norm.
+_MOST_DROPPED = 0.1
 _MOST_ROUNDED = 0.5
 
 
@@ -38,15 +39,16 @@ def measured(summary: Summary, sink: Sink, tally: Tally) -> Summary:
     if plan.guarded and not (tally.update or tally.dropped or brings_values):
         raise SurgeryError("The update is zero, so the result would equal the target. Was it trained?")
     lost = min(1.0, tally.rounding / tally.update) if tally.update else 0.0
-    if lost > _MOST_ROUNDED and plan.guarded and not options.get("lossy"):
+    if lost > _MOST_ROUNDED**2 and plan.guarded and not options.get("lossy"):
         wider = "--dtype float64" if options.get("dtype") == "float32" else "--dtype float32"
         raise SurgeryError(
-            f"Rounding to the output's dtype would lose {lost:.0%} of the update, which is too small for it. "
+            f"Rounding to the output's dtype would leave the update off by {math.sqrt(lost):.0%} of its norm. "
             f"Use {wider} or --emit residual, or accept the loss with --lossy."
         )
-    if tally.dropped > _MOST_DROPPED * tally.compressed and not _accepts_loss(options):
+    if tally.dropped > _MOST_DROPPED**2 * tally.compressed and not _accepts_loss(options):
         raise SurgeryError(
-            f"This form would keep only {1 - tally.dropped / tally.compressed:.1%} of the update to the matrices. "
+            f"This form would leave the matrices' update off by {math.sqrt(tally.dropped / tally.compressed):.1%} of "
+            "its norm. "
             "Store it as a dense residual, or accept the loss with --lossy (for low rank: --rank N or --energy E)."
         )
     if plan.moves:
@@ -56,6 +58,10 @@ def measured(summary: Summary, sink: Sink, tally: Tally) -> Summary:
         summary = replace(summary, kept=1 - tally.dropped / ((tally.update + tally.dropped) or 1))
     if tally.unrotated:
         note = f"{tally.unrotated} layers do not determine their singular vectors, and stayed in weight space."
+        summary = replace(summary, notes=(*summary.notes, note))
+    spoilt = [name for name, (update, error) in sink.rounding.items() if error > _MOST_ROUNDED**2 * update > 0]
+    if spoilt and plan.guarded:
+        note = f"Rounding erased most of the update to {some(spoilt, 8)}. A wider --dtype or --emit residual keeps it."
         summary = replace(summary, notes=(*summary.notes, note))
     return replace(summary, lost_to_rounding=lost)
 

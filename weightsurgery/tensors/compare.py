@@ -3,8 +3,10 @@
 import hashlib
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
+import xxhash
 
 from weightsurgery.tensors import precision
 from weightsurgery.tensors.precision import Values
@@ -14,6 +16,7 @@ from weightsurgery.tensors.tensor import Tensor, spans
 RELATED = 0.5
 _STRETCHES = 32
 _VOTERS = 64
+Item = TypeVar("Item")
 
 
 def same_values(first: Tensor, second: Tensor) -> bool:
@@ -65,10 +68,14 @@ def median(cosines: Iterable[float | None]) -> float | None:
 
 def median_cosine(pairs: Sequence[tuple[Tensor, Tensor]]) -> float | None:
     """The median cosine of equally shaped pairs, from samples of at most 64 pairs."""
-    if len(pairs) > _VOTERS:
-        # A golden-ratio stride cannot lock onto one layer type, as a whole-number stride can.
-        pairs = [pairs[int(index * 0.6180339887 % 1 * len(pairs))] for index in range(_VOTERS)]
-    return median(cosine(first, second) for first, second in pairs)
+    return median(cosine(first, second) for first, second in spread(pairs, _VOTERS))
+
+
+def spread(layers: Sequence[Item], count: int) -> Sequence[Item]:
+    """At most `count` of them. A golden-ratio stride cannot lock onto one layer type, as a whole-number stride can."""
+    if len(layers) <= count:
+        return layers
+    return [layers[int(index * 0.6180339887 % 1 * len(layers))] for index in range(count)]
 
 
 def exact_digest(tensor: Tensor) -> str:
@@ -83,6 +90,15 @@ def exact_digest(tensor: Tensor) -> str:
 def sampled_digest(tensor: Tensor, count: int = 4096) -> str:
     """Identifies a tensor by a sample of its values, rounded to bfloat16 so that a bfloat16 copy counts as the same."""
     return hashlib.sha256(precision.convert(sample(tensor, count), "BF16").tobytes()).hexdigest()[:16]
+
+
+def whole_digest(tensor: Tensor) -> str:
+    """Identifies a tensor by all of its values, rounded to bfloat16 so that a bfloat16 copy counts as the same."""
+    digest = xxhash.xxh3_64()
+    for span in spans(0, tensor.size):
+        raw = tensor.raw(*span) if tensor.dtype == "BF16" else precision.convert(tensor.values(*span), "BF16")
+        digest.update(raw.data)
+    return digest.hexdigest()
 
 
 def fingerprint(tensors: Mapping[str, Tensor]) -> str:

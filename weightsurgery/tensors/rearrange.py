@@ -15,8 +15,9 @@ import numpy as np
 
 from weightsurgery.errors import SurgeryError
 from weightsurgery.tensors import precision
+from weightsurgery.tensors.files import OpenFile
 from weightsurgery.tensors.precision import Values
-from weightsurgery.tensors.tensor import OpenFile, Shape, Tensor
+from weightsurgery.tensors.tensor import Shape, Tensor
 from weightsurgery.tensors.views import ComputedWhole, View, Zeros, by_rows
 
 

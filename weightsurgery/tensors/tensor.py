@@ -1,17 +1,15 @@
 """Handles on tensors, which read any flat range of elements on demand."""
 
 import math
-import os
-import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
 from weightsurgery.errors import SurgeryError
 from weightsurgery.tensors import precision
+from weightsurgery.tensors.files import OpenFile
 from weightsurgery.tensors.precision import Values
 
 Shape = tuple[int, ...]
@@ -59,7 +57,7 @@ class Tensor(ABC):
         """The tensors that this one is computed from."""
         return ()
 
-    def file_range(self) -> tuple["OpenFile", int] | None:
+    def file_range(self) -> tuple[OpenFile, int] | None:
         """The file and offset of its bytes, if they lie there in one piece."""
         return None
 
@@ -117,23 +115,6 @@ def not_finite(*tensors: Tensor, dtype: str = "F32") -> SurgeryError:
         f"The result for {tensors[0].label} overflows {precision.LONG_NAME[dtype]}. "
         "Use a wider --dtype or a lower --scale."
     )
-
-
-class OpenFile:
-    """A file held open, so that threads share it and replacing it on disk cannot change what is read."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self.descriptor)
-
-    def read_into(self, array: Values, offset: int) -> None:
-        buffer = array.view(np.uint8)
-        while buffer.size:
-            count = os.preadv(self.descriptor, [buffer.data], offset)
-            if count == 0:
-                raise SurgeryError(f"{self.path} was cut short while it was being read.")
-            buffer, offset = buffer[count:], offset + count
 
 
 class StoredTensor(Tensor):

@@ -1,5 +1,6 @@
 """Writes a plan as a checkpoint in the target's form, or as a state dict."""
 
+import json
 import re
 import shutil
 from collections.abc import Mapping
@@ -16,11 +17,12 @@ from weightsurgery.engine.sink import Job, Sink, StepResult, chunk_steps, copy_s
 from weightsurgery.engine.work import Outcome, PlannedUpdate, Workspace
 from weightsurgery.engine.writer import MemoryWriter, Region, Slot, Writer
 from weightsurgery.errors import SurgeryError
+from weightsurgery.formats.checkpoint.placing import place, prefix_in
 from weightsurgery.formats.safetensors.writer import open_writer
+from weightsurgery.formats.torch_file import converted_afterwards
 from weightsurgery.linalg.sharing import share
 from weightsurgery.model import configs
-from weightsurgery.model.model import component_of
-from weightsurgery.model.record import RECORD_KEY
+from weightsurgery.model.record import FILES_KEY, RECORD_KEY
 from weightsurgery.model.weight import weights_in
 from weightsurgery.options import Options
 from weightsurgery.tensors.arrays import unwrap
@@ -28,7 +30,7 @@ from weightsurgery.tensors.precision import CODE, FLOATS
 from weightsurgery.tensors.tensor import Tensor
 
 # Metadata that vouches for the target's own values would be false of the output's.
-_STALE = re.compile(r"hash|sha256|^abra$")
+_STALE = re.compile(r"hash|sha256|^abra$|^weightsurgery/")
 
 
 class _Block(NamedTuple):
@@ -46,9 +48,9 @@ class CheckpointSink(Sink):
 
     def __init__(self, plan: Plan, options: Options) -> None:
         super().__init__(plan, options)
-        self._shards = self._shard_of_each()
+        self._shards = place(plan.layout, plan.target, plan.files)
         self._files = _with_dtype(plan.files, options.get("dtype"))
-        if clash := {*self._shards.values(), plan.target.index} & self._files.keys():
+        if clash := {*self._shards.values(), *plan.target.indexes} & self._files.keys():
             raise SurgeryError(f"The fine-tune brings a side file named {clash.pop()}, which the weights need.")
         self._blocks = [
             _Block(stored, first, view, plan.base(view), plan.update(view))
@@ -60,15 +62,6 @@ class CheckpointSink(Sink):
     @property
     def is_folder(self) -> bool:
         return self.plan.target.form == "folder"
-
-    def _shard_of_each(self) -> dict[str, str]:
-        """A new tensor goes into the last shard, and a component's into that component's folder."""
-        known = self.plan.target.shards
-        last = max(known.values(), default="")
-        shards = {name: known.get(name, last) for name in self.plan.layout}
-        if self.is_folder:
-            shards |= {name: f"{component_of(name)}/model.safetensors" for name in shards if component_of(name)}
-        return shards
 
     def _slot(self, stored: str) -> Slot:
         slot, dtype = self.plan.slot(stored), self.options.get("dtype")
@@ -82,25 +75,33 @@ class CheckpointSink(Sink):
         slots: dict[str, dict[str, Slot]] = {}
         for stored, shard in self._shards.items():
             slots.setdefault(shard, {})[stored] = self._slot(stored)
+        if self.is_folder:
+            target = self.plan.target
+            metadata[FILES_KEY] = json.dumps(sorted({*slots, *self._files, *target.extras, *target.indexes}))
         for shard, own in slots.items():
-            folder = shard[: shard.rfind("/") + 1]
-            self._writers[shard] = open_writer(
-                stack, draft and draft / shard, own, metadata, prefix=folder, guest=guest
-            )
+            path, prefix = draft and draft / shard, prefix_in(shard, next(iter(own)))
+            if path and shard and not shard.endswith(".safetensors"):
+                path = stack.enter_context(converted_afterwards(path, guest=guest))
+            self._writers[shard] = open_writer(stack, path, own, metadata, prefix=prefix, guest=guest)
         if draft and self.is_folder and not guest:
-            self._write_side_files(draft, sum(slot.nbytes for own in slots.values() for slot in own.values()))
+            self._write_side_files(draft)
 
-    def _write_side_files(self, folder: Path, size: int) -> None:
+    def _write_side_files(self, folder: Path) -> None:
         target, files = self.plan.target, dict(self._files)
-        if target.index:
-            homes = {name: shard for name, shard in sorted(self._shards.items()) if "/" not in shard}
-            files[target.index] = documents.readable({"metadata": {"total_size": size}, "weight_map": homes})
+        files |= {index: self._index(index[: index.rfind("/") + 1]) for index in target.indexes}
         for name in (*target.extras, *files):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             if name in files:
                 (folder / name).write_bytes(files[name])
             else:
                 shutil.copyfile(target.extras[name], folder / name)
+
+    def _index(self, prefix: str) -> bytes:
+        """Of the main weights, or of the part with this prefix."""
+        homes = {name: shard for name, shard in sorted(self._shards.items()) if prefix_in(shard, name) == prefix}
+        size = sum(self._slot(name).nbytes for name in homes)
+        weight_map = {name.removeprefix(prefix): shard.removeprefix(prefix) for name, shard in homes.items()}
+        return documents.readable({"metadata": {"total_size": size}, "weight_map": weight_map})
 
     def _region(self, block: _Block) -> Region:
         return self._writers[self._shards[block.stored]].region(block.stored, block.first)
@@ -126,11 +127,15 @@ class CheckpointSink(Sink):
 
     def _add(self, block: _Block, update: Tensor, start: int, stop: int) -> StepResult:
         exact = all(output.exact for output in self.plan.outputs_in(block.view) if output.update)
-        return StepResult(stream.add(self._region(block), block.base, update, start, stop, own_source=exact))
+        tally = stream.add(self._region(block), block.base, update, start, stop, own_source=exact)
+        return self._counted(block, tally)
+
+    def _counted(self, block: _Block, tally: stream.Tally) -> StepResult:
+        return StepResult(tally, partial(Sink.count_rounding, name=block.stored, tally=tally))
 
     def _finish(self, block: _Block, outcome: Outcome, _: Workspace) -> StepResult:
         results = share(lambda chunk: self._add(block, outcome.update, *chunk), stream.chunks(block.base))
-        return StepResult(sum((result.tally for result in results), stream.Tally()))
+        return self._counted(block, sum((result.tally for result in results), stream.Tally()))
 
     def close(self) -> dict[str, Any]:
         writer, as_torch = self._writers.get(""), self.plan.target.form == "torch"

@@ -20,7 +20,7 @@ MERGE_FIRST = "Merge it with PEFT's merge_and_unload, and pass the merged model 
 
 # Initialisations that leave the base model as it was. The others subtract their first factors from it.
 _PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal", "nora", "mica")
-_HARMLESS = ("use_rslora", "use_dora", "eva_config", "megatron_config")
+_HARMLESS = ("use_rslora", "use_dora", "eva_config", "megatron_config", "runtime_config")
 _UNSUPPORTED = ("alora_invocation_tokens", "layer_replication")
 # PEFT wraps a module once for each targeted parameter, in the order in which the module registers them.
 _EXPERT_PARAMETERS = ("gate_up_proj", "gate_proj", "up_proj", "down_proj")

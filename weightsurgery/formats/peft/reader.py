@@ -9,9 +9,11 @@ import numpy as np
 from weightsurgery.delta.dense import Dense
 from weightsurgery.delta.finetune import Change, FineTune, Reach
 from weightsurgery.errors import SurgeryError
+from weightsurgery.formats.peft import bases
 from weightsurgery.formats.peft.config import MERGE_FIRST, PREFIX, SIDE_FILE, AdapterConfig, in_wrapping_order
 from weightsurgery.formats.peft.layers import Factors, oriented
 from weightsurgery.model.model import Model
+from weightsurgery.model.names import ending_of
 from weightsurgery.model.roles import is_output_head
 from weightsurgery.tensors.rows import pick_rows
 from weightsurgery.tensors.tensor import Tensor
@@ -21,6 +23,7 @@ _FACTOR = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)
 _TOKEN_ROWS = re.compile(r"(.+)\.token_adapter\.trainable_tokens_delta(?:\.default)?")
 # PEFT adapts the output projection of an nn.MultiheadAttention inside its own wrapper.
 _ATTENTION_OUTPUT = re.compile(rf"(?:{re.escape(PREFIX)})?(.+)\.base_layer\.out_proj\.lora_A\.")
+_SIDE_WEIGHTS = re.compile(rf"([^/]+\.\w+)/({re.escape(PREFIX)})?(.+)")
 _WRAPPERS = re.compile(r"\.(base_layer|token_adapter|modules_to_save(\.default)?)(?=\.|$)")
 
 Parts = dict[str, Tensor]
@@ -39,6 +42,21 @@ class Adapter(FineTune):
     @property
     def base_name(self) -> str | None:
         return self.config.settings.get("base_model_name_or_path")
+
+    def for_source(self, source: Model) -> FineTune:
+        """Trainers save the weights that they trained whole in a file beside the adapter, under the base's names."""
+        endings = {ending_of(name) for name in source.structure.all_names}
+        parts = {name: _SIDE_WEIGHTS.fullmatch(name) for name in self.changes if name not in source.tensors}
+        of_base = {found[1] for found in parts.values() if found and (found[2] or ending_of(found[3]) in endings)}
+        renamed = {name: found[3] for name, found in parts.items() if found and found[1] in of_base}
+        changes = {name: change for name, change in self.changes.items() if name not in renamed}
+        for name, inner in renamed.items():
+            beside = self.changes[name]
+            changes[inner] = replace(changes[inner], values=beside.values) if inner in changes else beside
+        return replace(self, changes=changes) if renamed else self
+
+    def likeness_to(self, source: Model) -> float | None:
+        return bases.likeness(self.origin.metadata, self.base_name, source)
 
     def changes_on(self, originals: Mapping[str, Tensor], source: Model) -> Mapping[str, Change]:
         changes = dict(self.changes)
@@ -69,7 +87,7 @@ class Adapter(FineTune):
 
 def recognises(file: Model) -> bool:
     has_factors = any(".lora_A" in name or ".lora_embedding_A" in name for name in file.tensors)
-    return has_factors or any(path.name.startswith("adapter_model.") for path in file.paths)
+    return has_factors or any(main.path.name.startswith("adapter_model.") for main in file.opened[:1])
 
 
 def read(file: Model) -> FineTune:

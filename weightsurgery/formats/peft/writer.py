@@ -17,6 +17,7 @@ from weightsurgery.engine.stream import Tally
 from weightsurgery.engine.work import Outcome, Workspace
 from weightsurgery.engine.writer import Slot
 from weightsurgery.errors import some
+from weightsurgery.formats.peft import bases
 from weightsurgery.formats.peft.config import CONFIG, PREFIX, SIDE_FILE
 from weightsurgery.formats.peft.targets import adapter_layout
 from weightsurgery.formats.safetensors.writer import open_writer
@@ -45,7 +46,7 @@ class PeftSink(Sink):
         self._factors: dict[str, dict[int, LowRank]] = {}
         """For each adapted tensor, those of its one matrix or of each expert that changed."""
         changed = side_files.changes(plan.target.files, self._files_with_ties()).after
-        self._tokenizer = tokenizer_of(changed)
+        self._tokenizer = {name: side_files.without_paths(name, data) for name, data in tokenizer_of(changed).items()}
         others = (name for name in changed if name not in self._tokenizer)
         self._settings = {name: side_files.without_paths(name, changed[name]) for name in others}
         self.notes = tuple(notes)
@@ -122,13 +123,14 @@ class PeftSink(Sink):
             is_complex = isinstance(view, Weight) and view.is_complex
             slots[PREFIX + key] = Slot("C64", tensor.shape[:-1]) if is_complex else Slot(tensor.dtype, tensor.shape)
         metadata = {"format": "pt", RECORD_KEY: documents.compact(self.plan.record)}
+        metadata[bases.SKETCH_KEY] = bases.sketch(self.plan.target)
         metadata |= {SIDE_FILE + name: data.decode(errors="replace") for name, data in self._settings.items()}
         writer = open_writer(self._stack, self._draft / "adapter_model.safetensors", slots, metadata)
         for key, tensor in tensors.items():
             stream.copy(writer.region(PREFIX + key), tensor, 0, tensor.size, finite=is_trainable(key, tensor))
         base = self.plan.target.name
         config = layout.config({name: _rank(matrices) for name, matrices in self._factors.items()})
-        config["base_model_name_or_path"] = base if "/" in base else None
+        config["base_model_name_or_path"] = base if base.count("/") == 1 else None
         for name, data in {**self._tokenizer, CONFIG: documents.readable(config)}.items():
             (self._draft / name).write_bytes(data)
         return {}

@@ -69,7 +69,8 @@ def _decode(file: Model, record: Document, description: Document) -> FineTune:
             continue
         update = _update(name, f"{name} in {file.label}", entry, unread)
         parent = str(entry["source"]) if entry["kind"] != "band" and "source" in entry else None
-        changes[name] = Change(update=update, new_rows=new_rows.get(name), parent=parent, reach=reach)
+        digest = str(entry["source_all"]) if "source_all" in entry else None
+        changes[name] = Change(None, update, new_rows.get(name), parent=parent, reach=reach, parent_digest=digest)
     name, spectral = str(description["name"]), bool(description["spectral"])
     return FineTune(name, file, changes, untied, _side_change(unread), spectral, record)
 

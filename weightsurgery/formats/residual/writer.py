@@ -31,7 +31,7 @@ from weightsurgery.model.structure import as_stored
 from weightsurgery.model.weight import Weight
 from weightsurgery.options import Options
 from weightsurgery.tensors import precision
-from weightsurgery.tensors.compare import sampled_digest
+from weightsurgery.tensors.compare import sampled_digest, whole_digest
 from weightsurgery.tensors.tensor import MemoryTensor, Tensor, not_finite
 from weightsurgery.tensors.views import Zeros, as_real
 
@@ -47,6 +47,7 @@ class ResidualSink(Sink):
             raise SurgeryError("A residual keeps its updates in float32 or better. Drop --dtype.")
         self._name = options.get("name") or plan.name
         self._entries: dict[str, Document] = {}
+        self._digests: dict[str, Document] = {}
         self._fixed = Parts()
         """The tensors that are at hand already."""
         self._updates: dict[str, tuple[Weight, PlannedUpdate]] = {}
@@ -70,9 +71,8 @@ class ResidualSink(Sink):
 
     def _metadata(self) -> dict[str, str]:
         plan = self.plan
-        return encoding.metadata(
-            plan.record, self._entries, name=self._name, spectral=plan.spectral, untied=plan.untied
-        )
+        entries = {name: entry | self._digests.get(name, {}) for name, entry in self._entries.items()}
+        return encoding.metadata(plan.record, entries, name=self._name, spectral=plan.spectral, untied=plan.untied)
 
     def open(self, stack: ExitStack, draft: Path | None, *, guest: bool = False) -> None:
         slots = {name: Slot(tensor.dtype, tensor.shape) for name, tensor in self._fixed.items()}
@@ -83,7 +83,7 @@ class ResidualSink(Sink):
         self._writer = open_writer(stack, draft, slots, self._metadata(), spare=spare, guest=guest)
 
     def steps(self) -> list[Step[StepResult]]:
-        steps = []
+        steps = [Step(partial(self._digest, name), own.nbytes) for name, (own, _) in self._updates.items()]
         for name, tensor in self._fixed.items():
             steps += copy_steps(self._writer.region(name), as_real(tensor), finite=is_trainable(name, tensor))
         for name, update in self._dense.items():
@@ -94,6 +94,13 @@ class ResidualSink(Sink):
         output, region = self.plan.outputs[name], self._writer.region(key("dense", name))
         tally, misses = stream.store(region, update, start, stop, output.original if output.exact else None)
         return StepResult(tally, partial(ResidualSink._keep_exact, name=name, misses=misses, last=stop == update.size))
+
+    def _digest(self, name: str) -> StepResult:
+        digest = whole_digest(self._updates[name][0])
+        return StepResult(then=partial(ResidualSink._keep_digest, name=name, digest=digest))
+
+    def _keep_digest(self, name: str, digest: str) -> None:
+        self._digests[name] = {"source_all": digest}
 
     def _keep_exact(self, name: str, misses: stream.Misses, *, last: bool) -> None:
         self._misses += misses

@@ -1,13 +1,15 @@
 """Reads a safetensors header, and says what a file is when it has none."""
 
-import json
+import os
 from pathlib import Path
 
 import safetensors
 
+from weightsurgery import documents
 from weightsurgery.errors import SurgeryError, quantized
+from weightsurgery.tensors.files import OpenFile
 from weightsurgery.tensors.precision import STORAGE
-from weightsurgery.tensors.tensor import OpenFile, StoredTensor, Tensor
+from weightsurgery.tensors.tensor import StoredTensor, Tensor
 
 HEADER_LIMIT = 100_000_000
 
@@ -19,8 +21,9 @@ def first_bytes(path: Path) -> bytes:
         return file.read(256)
 
 
-def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+def read_safetensors(file: OpenFile) -> tuple[dict[str, Tensor], dict[str, str]]:
     """A file's tensors in the order of their data, and its metadata."""
+    path = file.path
     head = first_bytes(path)
     try:
         with safetensors.safe_open(path, "numpy"):
@@ -28,11 +31,9 @@ def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     except safetensors.SafetensorError as error:
         raise _explain(path, head, str(error)) from None
     length = int.from_bytes(head[:8], "little")
-    with path.open("rb") as stream:
-        stream.seek(8)
-        header = json.loads(stream.read(length))
+    with file.descriptor() as descriptor:
+        header = documents.parse(os.pread(descriptor, length, 8), f"The header of {path}", check_depth=False)
     metadata = header.pop("__metadata__", None) or {}
-    file = OpenFile(path)
     tensors: dict[str, Tensor] = {}
     for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
         if entry["dtype"] not in STORAGE:

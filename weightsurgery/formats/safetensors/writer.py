@@ -14,6 +14,7 @@ from weightsurgery import documents
 from weightsurgery.engine.writer import MemoryWriter, Slot, Writer
 from weightsurgery.errors import SurgeryError
 from weightsurgery.formats.safetensors.reader import HEADER_LIMIT
+from weightsurgery.tensors.files import OpenFile
 from weightsurgery.tensors.precision import STORAGE, Values
 from weightsurgery.tensors.tensor import Tensor, spans
 
@@ -43,9 +44,7 @@ class FileWriter(Writer):
         # Wide dtypes first, so that every tensor is aligned without gaps.
         for name, slot in sorted(slots.items(), key=lambda item: -STORAGE[item[1].dtype].itemsize):
             self.append(name, slot)
-        self._room = -(-(len(self._header()) + spare) // 8) * 8
-        if self._room > HEADER_LIMIT:
-            raise SurgeryError(f"{path.name} would need a header above 100 MB. Narrow the work with --include.")
+        self._room = min(-(-(len(self._header()) + spare) // 8) * 8, HEADER_LIMIT)
 
     def _header(self) -> bytes:
         entries = {
@@ -56,17 +55,20 @@ class FileWriter(Writer):
             }
             for (name, slot), at in zip(self.slots.items(), self._offsets.values(), strict=True)
         }
-        return documents.compact({"__metadata__": dict(sorted(self.metadata.items())), **entries}).encode()
+        header = documents.compact({"__metadata__": dict(sorted(self.metadata.items())), **entries}).encode()
+        if len(header) > HEADER_LIMIT:
+            raise SurgeryError(f"{self._path.name} would need a header above 100 MB. Narrow the work with --include.")
+        return header
 
     def __enter__(self) -> "FileWriter":
         # Write-only and at its full length from the start: otherwise an NFS client may write a whole page back, over
         # the part of it that another machine has filled.
         if not self._guest:
-            self._path.parent.mkdir(exist_ok=True)
+            self._path.parent.mkdir(parents=True, exist_ok=True)
             with self._path.open("xb") as file:
                 file.truncate(8 + self._room + self._end)
                 _reserve(file.fileno(), 8 + self._room + self._end)
-        self._descriptor = os.open(self._path, os.O_WRONLY)
+        self._file = OpenFile(self._path, os.O_WRONLY)
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
@@ -76,18 +78,18 @@ class FileWriter(Writer):
                 assert len(header) <= self._room, "too little spare room was kept in the header"
                 if 100 * (self._room - len(header) - 8) > self._end:
                     self._close_up(-(-len(header) // 8) * 8)
-                self._write_at(0, memoryview(self._room.to_bytes(8, "little") + header.ljust(self._room)))
+                self._file.write_at(0, memoryview(self._room.to_bytes(8, "little") + header.ljust(self._room)))
         finally:
-            os.close(self._descriptor)
+            self._file.close()
 
     def _close_up(self, room: int) -> None:
         """Move the data forward, where the unused room would be a noticeable part of the file."""
         with self._path.open("rb") as file:
             for start, stop in spans(0, self._end):
                 data = os.pread(file.fileno(), stop - start, 8 + self._room + start)
-                self._write_at(8 + room + start, memoryview(data))
+                self._file.write_at(8 + room + start, memoryview(data))
         self._room = room
-        os.ftruncate(self._descriptor, 8 + room + self._end)
+        os.truncate(self._path, 8 + room + self._end)
 
     def append(self, name: str, slot: Slot) -> None:
         self.slots[name], self._offsets[name] = slot, self._end
@@ -96,23 +98,19 @@ class FileWriter(Writer):
     def _start_of(self, name: str) -> int:
         return 8 + self._room + self._offsets[name]
 
-    def _write_at(self, offset: int, data: memoryview) -> None:
-        while data:
-            count = os.pwrite(self._descriptor, data, offset)
-            data, offset = data[count:], offset + count
-
     def write(self, name: str, at: int, raw: Values) -> None:
-        self._write_at(self._start_of(name) + at, raw.view(np.uint8).data)
+        self._file.write_at(self._start_of(name) + at, raw.view(np.uint8).data)
 
     def copy(self, name: str, at: int, tensor: Tensor, start: int, stop: int) -> None:
         width, stored, copied = STORAGE[tensor.dtype].itemsize, tensor.file_range(), 0
         if stored and hasattr(os, "copy_file_range"):
-            with _unless(errno.EXDEV, errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM):
-                origin, place = stored[1] + start * width, self._start_of(name) + at
-                count = os.copy_file_range(
-                    stored[0].descriptor, self._descriptor, (stop - start) * width, origin, place
-                )
-                copied = count // width
+            origin, place = stored[1] + start * width, self._start_of(name) + at
+            with (
+                stored[0].descriptor() as source,
+                self._file.descriptor() as sink,
+                _unless(errno.EXDEV, errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM),
+            ):
+                copied = os.copy_file_range(source, sink, (stop - start) * width, origin, place) // width
         # Whatever the kernel did not copy, as between file systems.
         super().copy(name, at + copied * width, tensor, start + copied, stop)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from weightsurgery.delta.finetune import FineTune, TunedModel
+from weightsurgery.engine.ranks import joins_ranks
 from weightsurgery.errors import SurgeryError
 from weightsurgery.formats.checkpoint.reader import ModelLike
 from weightsurgery.formats.registry import FineTuneLike, load_finetune, sink_for
@@ -26,6 +27,7 @@ from weightsurgery.options import Options, PathLike, checked, recorded
 from weightsurgery.tensors.compare import same_values
 
 
+@joins_ranks
 def merge(
     inputs: Sequence[FineTuneLike] = (),
     *,
