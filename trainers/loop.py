@@ -24,7 +24,7 @@ from trainers.config import TrainingSettings
 from trainers.failures import is_out_of_memory, writing
 from trainers.runtime import Runtime, without_tf32
 from weightsurgery import SurgeryError
-from weightsurgery.toolkit import Destination, Document, progress_bar
+from weightsurgery.toolkit import Destination, Document, progress_bar, user_path
 
 Batch = TypeVar("Batch")
 Written = TypeVar("Written")
@@ -112,7 +112,7 @@ class Run:
     def __init__(
         self, out: Path, schedule: TrainingSettings, runtime: Runtime, identity: Document, *, force: bool
     ) -> None:
-        self.schedule, self.runtime, self._out = schedule, runtime, out.expanduser()
+        self.schedule, self.runtime, self._out = schedule, runtime, user_path(out)
         self._saved, self._log = (self._out.with_name(f"{out.name}.{end}") for end in ("resume", "metrics.jsonl"))
         # A step's examples may be divided anew, so that a run that ran out of memory can go on in smaller batches.
         self._per_step = schedule.batch_size * schedule.accumulate * runtime.processes

@@ -20,6 +20,8 @@ def attempt(tool: Tool, toy: Toy, job: Job) -> Outcome:
     for name in job.finetunes:
         if name in toy.unmade_adapters:
             return Outcome(Verdict.NOT_APPLICABLE, toy.unmade_adapters[name])
+    if job.command == "emit" and "lora" in toy.unmade_adapters and "head" in toy.unmade_adapters:
+        return Outcome(Verdict.NOT_APPLICABLE, toy.unmade_adapters["lora"])  # PEFT takes no adapter of this model.
     with tempfile.TemporaryDirectory() as scratch:
         out = Path(scratch, "out")
         return tool(toy, job, out) or _judge_once(toy, job, out)

@@ -9,7 +9,7 @@ from trainers.data.dataset import Dataset, canonical_name, normalize_spaces
 from trainers.data.splits import choose_split, is_named_for
 from trainers.data.yolo import read_yolo
 from weightsurgery import SurgeryError
-from weightsurgery.toolkit import PathLike
+from weightsurgery.toolkit import PathLike, user_path
 
 DataLike = PathLike | Dataset
 
@@ -18,7 +18,7 @@ def open_dataset(data: DataLike, split: str | None = None, *, purpose: str = "tr
     """Read and check a data set. Where a folder has several splits, `split` chooses, and by default `purpose` does."""
     if isinstance(data, Dataset):
         return data
-    path = Path(data).expanduser()
+    path = user_path(data)
     if not path.exists():
         raise SurgeryError(f"{path}: no such file or folder.")
     found = _read(path, split, split or purpose)

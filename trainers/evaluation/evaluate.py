@@ -15,10 +15,8 @@ from trainers.evaluation.metrics import Detections, Evaluation, coco_results, sc
 from trainers.evaluation.predictor import InferenceSettings, Predictor
 from trainers.samo.predictor import SamoPredictor
 from weightsurgery import SurgeryError
-from weightsurgery.toolkit import Destination, ModelLike, PathLike, ResidualLike, documents
+from weightsurgery.toolkit import RECORD_KEY, Destination, ModelLike, PathLike, ResidualLike, documents
 from weightsurgery.toolkit.samo import is_samo
-
-_RECORD_KEY = "weightsurgery"
 
 
 def evaluate(
@@ -90,7 +88,7 @@ def _learnt_objects(model: ws.Model | None, data: Dataset) -> list[str]:
     """The data's classes that the model records as its "object". Another split may have other commonest classes."""
     if model is None:
         return []
-    made = documents.parse(model.metadata.get(_RECORD_KEY, "{}"), f"The record in {model.label}")
+    made = documents.parse(model.metadata.get(RECORD_KEY, "{}"), f"The record in {model.label}")
     learnt = set(map(canonical_name, made.get("options", {}).get("object_classes", ())))
     return [name for name in data.classes if canonical_name(name) in learnt]
 

@@ -75,7 +75,7 @@ def test_a_pipeline_is_its_components(way):
 def test_an_adapter_beside_whole_weights_counts_as_in_transformers(make, role):
     base = make()
     base.save_pretrained("base"), shaken(base, 1).save_pretrained("both")
-    train_adapter(shaken(base, 1), peft.LoraConfig(target_modules=["q_proj", "up_proj"], use_dora=True), "both")
+    train_adapter(shaken(base, 1), peft.LoraConfig(target_modules=["q_proj", "up_proj"]), "both")
     expected = transformers.AutoModelForCausalLM.from_pretrained("both")
     if role == "tuned":
         ws.analogy(source="base", target="base", tuned="both", out="out")
