@@ -7,9 +7,11 @@ from weightsurgery.delta.finetune import Change, FineTune
 from weightsurgery.errors import some
 from weightsurgery.model import config_merge, configs
 from weightsurgery.model.families import detr
+from weightsurgery.model.loaded_files import WEIGHT_SUFFIXES
 from weightsurgery.model.lookalikes import lookalikes
 from weightsurgery.model.matching import Matching
 from weightsurgery.model.model import Model
+from weightsurgery.model.names import part_of
 from weightsurgery.model.roles import is_class_head
 from weightsurgery.model.side_files import SideChange
 from weightsurgery.model.structure import as_stored
@@ -52,7 +54,8 @@ def _module(name: str) -> str:
 def _only_seem_new(new: list[Weight], matching: Matching) -> list[str]:
     """Adding such a tensor would leave its real counterpart untuned, or make the output a mixture of two models."""
     theirs, ours = matching.theirs, matching.ours
-    new = [weight for weight in new if weight.is_trainable]
+    # A file of further weights is loaded by its name, so it cannot stand for anything else.
+    new = [weight for weight in new if weight.is_trainable and not part_of(weight.name).endswith(WEIGHT_SUFFIXES)]
     if not new:
         return []
     found = {own.name: mine for own, mine in reversed(list(lookalikes(new, matching.left_over())))}

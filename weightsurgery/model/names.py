@@ -169,3 +169,8 @@ def block_of(name: str) -> tuple[str, int, str] | None:
 def ending_of(name: str) -> tuple[str, ...]:
     """What stays of a name whatever wraps the model."""
     return tuple(_WRAPPERS.sub("", name).split(".")[-3:])
+
+
+def part_of(name: str) -> str:
+    """The folder or file of further weights that holds a tensor, as `2_Dense` for `2_Dense/linear.weight`."""
+    return name.rpartition("/")[0]

@@ -126,3 +126,16 @@ def test_more_shards_than_the_process_may_open():
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert_same(load("out"), moved(state), 1e-6)
+
+
+def test_further_weights_pass_through_an_adapter():
+    base = tiny_llama()
+    base.save_pretrained("base"), shaken(base, 1).save_pretrained("tuned")
+    torch.save(HEAD, "base/colbert_linear.pt"), torch.save(nudged(HEAD, 1), "tuned/colbert_linear.pt")
+    save("tuned/value_head.safetensors", HEAD)
+    notes = ws.extract(base="base", tuned="tuned", emit="peft", rank=99, out="adapter").notes
+    assert "colbert_linear.pt" in " ".join(notes)
+    assert_same_outputs(peft.PeftModel.from_pretrained(tiny_llama(), "adapter").get_base_model(), shaken(base, 1))
+    ws.apply("adapter", base="base", out="out")
+    assert_same(torch.load("out/colbert_linear.pt"), nudged(HEAD, 1))
+    assert_same(load("out/value_head.safetensors"), HEAD)

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from weightsurgery.model.configs import CONFIG, Files
 from weightsurgery.model.model import Model
+from weightsurgery.model.names import part_of
 
 _FILE = re.compile(r"\w[\w .+-]*\.(safetensors|bin|pt|pth|ckpt)")
 _MODULE = re.compile(r"\d+_\w+")
@@ -23,7 +24,7 @@ def place(names: Iterable[str], target: Model, files: Files) -> dict[str, str]:
 
 
 def _for_new(name: str, last: dict[str, str], files: Files) -> str:
-    part = name.rpartition("/")[0]
+    part = part_of(name)
     if f"{part}/" in last:
         return last[f"{part}/"]
     if _FILE.fullmatch(part):

@@ -16,7 +16,7 @@ from weightsurgery.model import configs, ties
 from weightsurgery.model.families import transformers
 from weightsurgery.model.families.transformers import Loader
 from weightsurgery.model.fusion import holds_experts
-from weightsurgery.model.names import bare
+from weightsurgery.model.names import bare, part_of
 from weightsurgery.model.structure import Structure
 from weightsurgery.model.weight import Weight, weights_in
 from weightsurgery.tensors.tensor import Tensor, is_matrix
@@ -152,7 +152,7 @@ class _Result:
 
     def _layer(self, name: str) -> AdapterLayer | None:
         view, module = self._views[name], module_of(name)
-        if not name.endswith(".weight") or not is_matrix(view.shape):
+        if part_of(name) or not name.endswith(".weight") or not is_matrix(view.shape):
             return None
         if self.loader is not None:
             kind = self.loader.layer_kind(module) if name in self.loader else None
@@ -207,8 +207,8 @@ class _Result:
         return sorted(saved)
 
     def _can_copy(self, name: str) -> bool:
-        if self.loader is None:
-            return True
+        if part_of(name) or self.loader is None:
+            return not part_of(name)
         if name in self.loader:
             return self.loader.is_only_called(module_of(name))
         return all(output.original is None for output in self._plan.outputs_in(self._views[name]))  # A new head.

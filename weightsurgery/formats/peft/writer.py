@@ -23,6 +23,7 @@ from weightsurgery.formats.peft.targets import adapter_layout
 from weightsurgery.formats.safetensors.writer import open_writer
 from weightsurgery.linalg.lowrank import Budget
 from weightsurgery.model import configs, side_files
+from weightsurgery.model.names import part_of
 from weightsurgery.model.record import RECORD_KEY
 from weightsurgery.model.roles import is_trainable
 from weightsurgery.model.tokenizer_files import tokenizer_of
@@ -50,9 +51,9 @@ class PeftSink(Sink):
         others = (name for name in changed if name not in self._tokenizer)
         self._settings = {name: side_files.without_paths(name, changed[name]) for name in others}
         self.notes = tuple(notes)
-        if self._settings:
+        if unloaded := [*self._settings, *dict.fromkeys(filter(None, map(part_of, self._whole)))]:
             self.notes += (
-                f"PEFT does not load the fine-tune's changes to {some(self._settings)}. `ws apply` restores them.",
+                f"PEFT does not load the fine-tune's changes to {some(unloaded)}. `ws apply` restores them.",
             )
 
     @property
