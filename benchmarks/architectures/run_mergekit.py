@@ -14,8 +14,11 @@ _SERVER = Path(__file__).parents[1] / "peers" / "mergekit_server.py"
 
 
 def routes(job: Job) -> tuple[str, ...]:
-    """The ways in which mergekit can do a job, the usual one first. `mergekit_server.py` explains them."""
-    return ("extract-lora", "extract-lora --embed-lora") if job.command == "emit" else ("yaml", "pytorch")
+    """The ways in which mergekit can do a job, which `mergekit_server.py` explains.
+
+    The usual one is last, because it can take minutes on an architecture that mergekit has to infer.
+    """
+    return ("extract-lora --embed-lora", "extract-lora") if job.command == "emit" else ("pytorch", "yaml")
 
 
 def run_mergekit(environment: Path, route: str, toy: Toy, job: Job, out: Path) -> Outcome | None:

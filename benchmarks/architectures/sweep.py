@@ -62,7 +62,6 @@ def _outcome(worker: Worker, tool: Tool, toy: Toy, job: str) -> Outcome:
 
 def _mergekit_outcome(worker: Worker, peers: Path, toy: Toy, job: str) -> Outcome:
     """Right, with the route as its reason, if any of mergekit's routes is. Otherwise the usual route's failure."""
-    failures = []
     for route in routes(JOBS[job]):
         # Cached beside the toy, so that it is dropped when the toy is rebuilt.
         path = toy.folder / f"mergekit {job} {route}.json"
@@ -72,5 +71,4 @@ def _mergekit_outcome(worker: Worker, peers: Path, toy: Toy, job: str) -> Outcom
         stored = json.loads(path.read_text())
         if stored["verdict"] == Verdict.RIGHT:
             return Outcome(Verdict.RIGHT, f"mergekit-{route}")
-        failures.append(Outcome(Verdict(stored["verdict"]), stored["reason"]))
-    return failures[0]
+    return Outcome(Verdict(stored["verdict"]), stored["reason"])

@@ -4,7 +4,7 @@ A request has a `recipe`, an `out` folder, a `rank` for extraction, and one of t
 
 - `yaml`: as mergekit-yaml, which goes by its knowledge of the architecture.
 - `pytorch`: mergekit-pytorch, which merges bare files by tensor name. The base's config is then copied beside them.
-- `extract-lora`, with any flags: `yaml`, then mergekit-extract-lora against the recipe's base.
+- `extract-lora`, with any flags: `pytorch`, then mergekit-extract-lora against the recipe's base.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-SECONDS_PER_REQUEST = 60
+SECONDS_PER_REQUEST = 150
 
 # Imported by name because mergekit is not in the environment that checks this project's types.
 common, config, merge, options, extract_lora, merge_raw_pytorch = (
@@ -41,7 +41,7 @@ def run(request: dict[str, Any], scratch: Path) -> None:
         merge_files(recipe, out, scratch)
     else:
         merged = str(scratch / "merged")
-        merge_folders(recipe, merged)
+        merge_files(recipe, merged, scratch)
         models = ["--base-model", recipe["base_model"], "--model", merged, "--out-path", out]
         extract_lora.main.main([*models, "--max-rank", str(request["rank"]), *flags, *_FLAGS], standalone_mode=False)
 
