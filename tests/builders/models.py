@@ -84,6 +84,7 @@ def tiny_mixture(family, width=12):
     architecture, own = {
         "qwen3": ("Qwen3MoeForCausalLM", {"num_experts": 3, "moe_intermediate_size": width}),
         "mixtral": ("MixtralForCausalLM", {"num_local_experts": 3}),
+        "granite": ("GraniteMoeForCausalLM", {"num_local_experts": 3}),
         "llama4": ("Llama4ForCausalLM", {"num_local_experts": 3, "intermediate_size_mlp": 24}),
         "gpt-oss": ("GptOssForCausalLM", {"num_local_experts": 3}),
     }[family]

@@ -33,3 +33,10 @@ def test_a_bank_with_a_damaged_source_builds_nothing():
         file.write(bytes(4))
     with pytest.raises(ws.SurgeryError, match=r"source\.safetensors is corrupt"):
         bank.build(target=nudged(SOURCE, 1))
+
+
+def test_an_update_below_bfloat16s_precision_is_not_applied_twice():
+    source = {name: tensor.bfloat16().float() for name, tensor in SOURCE.items()}
+    tuned = {name: tensor * 1.0005 for name, tensor in source.items()}
+    with pytest.raises(ws.SurgeryError, match="source"):
+        ws.apply(ws.extract(base=source, tuned=tuned).residual, base=tuned)

@@ -17,6 +17,8 @@ PRIVATE = {
     "credentials.json": {"key": "SECRET"},
     "vocab_of_patients.csv": "SECRET",
     "README.md": "SECRET",
+    "word2vec.model": "SECRET",
+    "license_key.txt": "SECRET",
     ".env": "SECRET",
     "venv/site.py": "SECRET",
     "data/config.json": {"key": "SECRET"},
@@ -39,6 +41,8 @@ def test_nothing_private_enters_any_output():
     folders(src=PRIVATE, tgt=PRIVATE | {"LICENSE": "free"}, tuned=dict.fromkeys(PRIVATE, "SECRET too"))
     torch.save({"SECRET": torch.ones(3)}, "tuned/features.pt")
     torch.save({"SECRET.weight": torch.ones(3)}, "tuned/optimizer.pt")
+    save("tuned/discriminator.safetensors", {"SECRET.weight": torch.ones(3)})
+    save_folder("tuned/teacher", {"SECRET.weight": torch.ones(3)}, files={"config.json": {"model_type": "SECRET"}})
     notes = move("tuned").notes
     ws.extract(base="src", tuned="tuned", out="residual.safetensors")
     ws.extract(base="src", tuned="tuned", rank=2, emit="peft", out="adapter")
@@ -64,14 +68,13 @@ def test_code_travels_as_far_as_a_config_reaches(way):
         "kernels/__init__.py": "",
         "kernels/fast.py": "",
         "rotary.py": "",
-        "words.py": "FILES = {'vocabulary': 'ranks.dat'}",
-        "ranks.dat": "a 1",
+        "words.py": "VOCAB_FILES_NAMES = {'ranks': 'ranks.txt'}\nprint('hf_token.txt')\n"
+        "if __name__ == '__main__': open('a.npy')",
+        "ranks.txt": "a 1",
     }
-    folders(tuned=code | {"train.py": "from .modeling import Net"})
+    folders(tuned=code | {"train.py": "from .modeling import Net", "hf_token.txt": "", "a.npy": ""})
     move(way)
-    assert set(snapshot("out")) == {f"out/{name}" for name in (*code, "model.safetensors")} - {
-        "out/kernels/__init__.py"
-    }
+    assert set(snapshot("out")) == {f"out/{name}" for name in (*code, "model.safetensors")}
 
 
 def test_private_files_in_a_stored_residual_are_not_unpacked():

@@ -53,11 +53,13 @@ def taken(name):
         {"state_dict": RAW, "state_dict_ema": AVERAGED, "best": torch.tensor(0.5)},
         {"model": RAW, "model_ema": prefixed("module.", AVERAGED) | {"n_averaged": torch.tensor(3)}},
         {"model": RAW, "ema": {"module": AVERAGED, "updates": 7}},
+        {"model": RAW, "emaModel": AVERAGED},
+        {"state_dict": RAW | {"model_ema." + name.replace(".", ""): each for name, each in AVERAGED.items()}},
         {"params": RAW, "params_ema": AVERAGED},
         {"state_dict": AVERAGED, "ema_state_dict": prefixed("module.", RAW) | {"steps": torch.tensor(3)}},
         {"run": {"generator": AVERAGED}, "optimizer_g": {"state": {0: {"exp_avg": torch.ones(2)}}}, "ema": None},
     ],
-    ids=["timm", "torchvision", "rt-detr", "basicsr", "mmengine", "nested"],
+    ids=["timm", "torchvision", "rt-detr", "camel", "ldm", "basicsr", "mmengine", "nested"],
 )
 def test_the_averaged_or_only_weights_are_taken(saved):
     torch.save(saved, "tuned.pth")

@@ -48,6 +48,7 @@ def layers_in(family, name, stack):
     ("family", "fused"),
     [
         *((family, fused) for family in ("qwen3", "mixtral") for fused in ("none", "src", "tgt", "tuned")),
+        ("granite", "none"),
         ("llama4", "none"),
         ("gpt-oss", "none"),
     ],

@@ -147,3 +147,10 @@ def test_rows_follow_sentencepiece_pieces_into_the_targets_order():
     assert list(old) != list(new)
     move("tuned")
     assert_same(rows_by_piece("out"), summed(old, new, trained), 1e-6)
+
+
+def test_a_glob_cannot_give_new_tokens_to_one_table_alone():
+    for name, added in {"src": (), "tuned": ("<new>",)}.items():
+        write_model(name, tiny_llama(), added=added)
+    with pytest.raises(ws.SurgeryError, match="Select all of these, or none"):
+        ws.analogy(source="src", target="src", tuned="tuned", exclude="lm_head.*")

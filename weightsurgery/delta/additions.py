@@ -1,6 +1,6 @@
 """What a fine-tune brings besides updates: new tensors, and changes to the side files that describe them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from weightsurgery.delta import problems
 from weightsurgery.delta.finetune import Change, FineTune
@@ -94,6 +94,15 @@ def side_change(
     if any(is_class_head(name) or (count and _has_rows(change, count)) for name, change in left_out.items()):
         after = configs.take(after, before, (*configs.TASK, "architectures", detr.CLAIMED))
     return side.with_configs(before if configs.CONFIG in side.before else {}, after)
+
+
+def split_tables(changes: Mapping[str, Change], kept: Collection[str], matching: Matching) -> list[str]:
+    """A problem if the user's globs give new tokens their rows in one table, and not in another."""
+    resized = [name for name, change in changes.items() if _resizes_a_table(change, matching.views.get(name))]
+    taken, left = [name for name in resized if name in kept], [name for name in resized if name not in kept]
+    if not taken or not left:
+        return []
+    return [f"The fine-tune adds tokens to {some(taken)} and to {some(left)}. Select all of these, or none."]
 
 
 def _resizes_a_table(change: Change, original: Tensor | None) -> bool:

@@ -90,7 +90,7 @@ def align(bound: Delta, target: Model, selection: Selection, files: Files) -> De
 
 def _left_out(*models: Model) -> list[str]:
     listed = dict.fromkeys(f"{some(model.left, 8)} of {model.label}" for model in models if model.left)
-    return [f"Left out, as no loader reads them: {'; '.join(listed)}."] if listed else []
+    return [side_files.left_out("; ".join(listed))] if listed else []
 
 
 def _match(bound: Delta, target: Model, selection: Selection) -> Matching:

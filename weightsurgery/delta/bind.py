@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
 from weightsurgery.delta import heads, problems
-from weightsurgery.delta.additions import added_tensors, side_change
+from weightsurgery.delta.additions import added_tensors, side_change, split_tables
 from weightsurgery.delta.delta import Delta, WeightDelta, settle_ties
 from weightsurgery.delta.entries import entries_for
 from weightsurgery.delta.finetune import Change, FineTune, Reach
@@ -45,6 +45,7 @@ def bind(
 
     side = finetune.side or side_files.changes(source.files, finetune.origin.files)
     faults = wrong_parents(kept, views, finetune.label)
+    faults += split_tables(changes, kept, matching)
     claims = claims_of(kept, views, finetune.label)
     faults += problems.misread_layouts(matching, views) if finetune.is_model else []
     kept, side = heads.follow_labels(kept, views, side, source.config)

@@ -20,6 +20,7 @@ from weightsurgery.tensors.files import OpenFile
 from weightsurgery.tensors.precision import Values
 from weightsurgery.tensors.rows import pick_rows
 from weightsurgery.tensors.tensor import Tensor
+from weightsurgery.tensors.views import Difference
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,14 @@ class Delta:
         """How PEFT knows each weight whose update came from an adapter."""
         factors = {name: entry.update.factors for name, entry in self.weights.items() if entry.update}
         return {name: each.layer for name, each in factors.items() if each and each.layer}
+
+    @property
+    def saved_whole(self) -> set[str]:
+        """The weights that an adapter trained in full beside its factors."""
+        if self.finetune.is_model:
+            return set()
+        updates = {name: entry.update for name, entry in self.weights.items() if entry.update}
+        return {name for name, update in updates.items() if isinstance(update.unwrapped, Difference)}
 
     def key(self, weight: Weight) -> str:
         """The name of the entry that decides a weight, which may be tied in ways that this delta does not know."""

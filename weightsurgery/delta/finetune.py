@@ -134,6 +134,10 @@ class TunedModel(FineTune):
         changes = {root: Change(weight.tensor) for root, weight in model.structure.weights.items()}
         return cls(name or model.stem, model, changes)
 
+    def for_source(self, source: Model) -> "TunedModel":
+        origin = self.origin.without_strays(source)
+        return self if origin is self.origin else self.of(origin, self.name)
+
     @cached_property
     def structure(self) -> Structure:
         return self.origin.structure

@@ -23,7 +23,8 @@ class Claim(NamedTuple):
     digest: str
 
     def check(self) -> None:
-        if compare.whole_digest(self.original) != self.digest:
+        """The tensor itself passes, and so does its copy in bfloat16."""
+        if compare.whole_digest(self.original) not in (self.digest, self.digest.partition(":")[0]):
             raise SurgeryError(wrong_source(self.label, self.original))
 
 

@@ -68,6 +68,8 @@ class Plan:
     """What the fine-tune changes in the target's side files, apart from what follows from the tensors."""
     untied: Mapping[str, str] = field(default_factory=dict)
     """The tied names that came apart, each with the weight that the target ties it to."""
+    saved_whole: frozenset[str] = frozenset()
+    """The weights that came whole from an adapter, and stay whole in one."""
     name: str = ""
     """What to call a residual that holds this plan."""
     inputs: tuple[Path, ...] = ()

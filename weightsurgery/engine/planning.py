@@ -65,6 +65,7 @@ def plan_for(
         files,
         side_files.changes(target.files, delta.files),
         untied,
+        frozenset(delta.saved_whole),
         name=delta.finetune.name,
         inputs=(*target.paths, *delta.finetune.origin.paths),
         opened=delta.opened,

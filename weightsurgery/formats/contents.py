@@ -12,7 +12,7 @@ from weightsurgery import documents
 from weightsurgery.errors import SurgeryError, some
 from weightsurgery.formats.folder import read_small
 from weightsurgery.model.configs import CONFIG
-from weightsurgery.model.loaded_files import PIPELINE, WEIGHT_SUFFIXES, Read, declared_parts, loaded_files
+from weightsurgery.model.loaded_files import PIPELINE, SETFIT_HEAD, WEIGHT_SUFFIXES, Read, declared_parts, loaded_files
 
 # The names that loaders look for, in the order in which they do.
 _STEMS = (
@@ -32,8 +32,12 @@ _COPY_OR_TRAINING_STATE = re.compile(
 _COPY_FOLDER = re.compile(r"checkpoint|global_step|onnx|openvino|coreml|original|wandb$|runs$")
 _SIGNS_OF_A_PART = (CONFIG, "tokenizer_config.json", "preprocessor_config.json")
 _SIGNS_OF_A_SNAPSHOT = ("adapter_config.json", "trainer_state.json")
-_LICENCE = re.compile(r"(\w+[_-])?(licen[cs]e|copying|notice|use_policy)([_-][\w.-]+)?(\.(md|txt|rst|pdf))?", re.I)
-_FIXED_FOLDERS = ("additional_chat_templates", "custom_generate", "language_model")
+_LICENCE = re.compile(r"((MODEL|CODE)_)?(?i:licen[cs]e|copying|notice|use_policy)([_.-][A-Z][\w.-]*)?(\.(md|txt|rst))?")
+# The names under which libraries load further weights.
+_KNOWN_FURTHER = re.compile(
+    r"(\w+_)?(head|linear|projector|pooler|classifier|tokenizer)(\.|$)|non_lora_|trainable_params\.|adapter\.\w+\."
+)
+_FIXED_FOLDERS = ("additional_chat_templates", "custom_generate", "language_model", "speaker_embeddings", "assets")
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,8 @@ class Contents:
     """These, and whatever else an output takes from its target unread."""
     further: Mapping[str, Path]
     """Files and indexes that may hold further weights. Only their tensors' names can tell for certain."""
+    doubtful: frozenset[str]
+    """Those of `further` that no config, code or customary name vouches for."""
     left: tuple[str, ...]
     """What no loader reads. A folder's name ends in a slash. Shards are among these: their index names them."""
 
@@ -69,7 +75,7 @@ def _listing(folder: Path) -> Iterator[str]:
         yield f"{name}/"
         signs = (*_SIGNS_OF_A_PART, "__init__.py")
         if name in (*declared, *_FIXED_FOLDERS) or any(os.path.exists(path / sign) for sign in signs):  # noqa: PTH110
-            inner = path.rglob("*") if name in declared else path.iterdir()
+            inner = path.rglob("*") if name in (*declared, *_FIXED_FOLDERS) else path.iterdir()
             yield from (file.relative_to(folder).as_posix() for file in inner if not file.is_dir())
 
 
@@ -80,12 +86,17 @@ def sort_files(names: Collection[str], read: Read, folder: Path = Path(), weight
     adapter = next((name for name in _ADAPTERS if name in top), None)
     is_pipeline = PIPELINE in top and not any(name in top for name in _STANDARD)
     whole = weights or _named_in_config(top, read) or next((name for name in _STANDARD if name in top), None)
+    if adapter and not weights and "adapter_config.json" in top and CONFIG not in top:
+        whole = None  # Without a config, loaders take the adapter alone. Trainers leave stray weights beside it.
     main = whole or adapter or (None if is_pipeline else _only_checkpoint(top, folder))
     adapter = adapter if whole and "adapter_config.json" in top else None
 
-    parts = declared_parts(visible, read) | (_undeclared_parts(visible, read) if main else set())
+    declared = declared_parts(visible, read)
+    parts = declared | (_undeclared_parts(visible, read) if main else set())
     loaded = loaded_files(visible, read, parts)
-    settings = {name for name in loaded if not name.endswith(WEIGHT_SUFFIXES)}
+    settings = {name for name in loaded if name == SETFIT_HEAD or not name.endswith(WEIGHT_SUFFIXES)}
+    if main and main.startswith("consolidated"):  # Mistral's own format.
+        settings |= {"params.json"} & visible
     further = {name for part in parts if (name := _weights_of_part(part, visible))}
     if not is_pipeline:
         further |= {name for name in top if _may_be_further_weights(name)} - {main}
@@ -93,6 +104,10 @@ def sort_files(names: Collection[str], read: Read, folder: Path = Path(), weight
     carried = {name for name in carried if not _COPY_OR_TRAINING_STATE.match(posixpath.basename(name))}
     if "alphabet.json" in settings:  # A speech model's n-gram decoder.
         carried |= {name for name in visible if re.fullmatch(r"language_model/.+", name)}
+    if "speaker_embeddings_path.json" in settings:  # Bark's voices.
+        carried |= {name for name in visible if re.fullmatch(r"speaker_embeddings/.+\.npy", name)}
+    vouched = (name for name in further if name in loaded or posixpath.dirname(name) in declared)
+    doubtful = frozenset(name for name in further.difference(vouched) if not _KNOWN_FURTHER.match(name.split("/")[0]))
 
     taken = {*settings, *further, *carried, *filter(None, (main, adapter))}
     entered = {name.partition("/")[0] for name in taken}
@@ -103,7 +118,7 @@ def sort_files(names: Collection[str], read: Read, folder: Path = Path(), weight
         return {name: folder / name for name in sorted(group)}
 
     first, second = (folder / name if name else None for name in (main, adapter))
-    return Contents(first, second, paths(settings), paths(carried), paths(further), tuple(sorted(left)))
+    return Contents(first, second, paths(settings), paths(carried), paths(further), doubtful, tuple(sorted(left)))
 
 
 def _config(name: str, names: Collection[str], read: Read) -> documents.Document:

@@ -15,7 +15,8 @@ from weightsurgery.tensors.arrays import StateDict, is_torch
 
 _USUAL_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "module", "net", "params")
 _TRAINING_STATE = re.compile(r"optim|^opt$|schedul|scaler|rng|random|callbacks|loops|message_hub|hyper_param", re.I)
-_AVERAGED = re.compile(r"(^|[._-])ema($|[._-])", re.I)
+_AVERAGED = re.compile(r"(^|[._-])(ema|EMA)($|[._A-Z-])|[a-z](Ema|EMA)($|[._A-Z-])")
+_AVERAGED_TENSOR = re.compile(r"(model_ema|ema_model|ema)(\.module\.|\.|_)(.+)")
 _DEEPEST = 4
 
 
@@ -46,7 +47,7 @@ def read_pickle(path: Path, key: str | None = None) -> Chosen:
     raw = {name: state for name, state in found.items() if name not in averaged}
     if not raw:
         return _usual(found, path)
-    chosen = _usual(raw, path)
+    chosen = _with_own_average(_usual(raw, path), path)
     # MMEngine swaps the two as it saves: its `state_dict` is the average.
     if "steps" in averaged.get("ema_state_dict", ()) and chosen.key == "state_dict":
         return chosen
@@ -57,6 +58,27 @@ def read_pickle(path: Path, key: str | None = None) -> Chosen:
     average = _usual(averaged, path)
     note = f"Took the EMA weights of {path}, under {average.key}. For the raw ones, name {path}:{chosen.key}."
     return Chosen(_over(average.state, chosen.state), average.key, (note,))
+
+
+def _with_own_average(chosen: Chosen, path: Path) -> Chosen:
+    """Some trainers keep the average in the same state dict, under a prefix and perhaps without the names' dots."""
+    averaged = {name: found for name in chosen.state if (found := _AVERAGED_TENSOR.fullmatch(name))}
+    if not averaged:
+        return chosen
+    raw = {name: tensor for name, tensor in chosen.state.items() if name not in averaged}
+    homes = {_letters(inner): name for name in raw for inner in (name.partition(".")[2], name)}
+    pairs = {name: home for name, found in averaged.items() if (home := homes.get(_letters(found[3])))}
+    pairs = {name: home for name, home in pairs.items() if raw[home].shape == chosen.state[name].shape}
+    if 2 * len(pairs) <= len(averaged):
+        return chosen  # A layer that happens to be called `ema`.
+    # MMCV, whose prefix is `ema_`, swaps the two as it saves.
+    average = {home: chosen.state[name] for name, home in pairs.items() if averaged[name][2] != "_"}
+    note = f"Took the EMA weights of {path}." + f" For all of its tensors, name {path}:{chosen.key}." * bool(average)
+    return Chosen(raw | average, chosen.key, (*chosen.notes, note))
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[._]", "", name)
 
 
 def _load(path: Path) -> Any:

@@ -22,8 +22,10 @@ _STABLE = (*_NEVER_MERGED, *_IDENTITY, *TASK, *_ROPE, "vocab_size", "use_cache",
 
 def merge(base: Document, tuned: Document, target: Document, prefix: str = "") -> Merged:
     merged, conflicts = dict(target), []
-    keys = [key for key in dict.fromkeys([*target, *tuned, *base]) if key not in (*_NEVER_MERGED, *TASK, *_ROPE)]
-    for group in (TASK, _ROPE, *((key,) for key in keys)):
+    every = dict.fromkeys([*target, *tuned, *base])
+    pooling = tuple(key for key in every if key.startswith("pooling_mode"))  # Two modes at once double the width.
+    keys = [key for key in every if key not in (*_NEVER_MERGED, *TASK, *_ROPE, *pooling)]
+    for group in filter(None, (TASK, _ROPE, pooling, *((key,) for key in keys))):
         was, theirs, ours = (_value(document, group) for document in (base, tuned, target))
         if theirs in (was, ours):
             continue
@@ -38,7 +40,7 @@ def merge(base: Document, tuned: Document, target: Document, prefix: str = "") -
 
 
 def _value(document: Document, group: tuple[str, ...]) -> Any:
-    if group == TASK:
+    if len(group) > 1 and group != _ROPE:
         return {key: document[key] for key in group if document.get(key) is not None}
     if group != _ROPE:
         return document.get(group[0], _ABSENT)

@@ -12,7 +12,7 @@ Files = Mapping[str, bytes]
 CONFIG = "config.json"
 TEXT = "text_config"
 TIE = "tie_word_embeddings"
-TASK = ("id2label", "label2id", "num_labels", "problem_type")
+TASK = ("id2label", "label2id", "num_labels", "problem_type", "label_names", "label_descriptions", "num_classes")
 """The keys that describe a head, which only make sense together."""
 PATH_KEYS = ("_name_or_path", "name_or_path", "special_tokens_map_file", "tokenizer_file", "vocab_file", "merges_file")
 
@@ -45,6 +45,8 @@ def architecture(config: Document) -> str:
 
 def labels_of(config: Document) -> dict[int, str]:
     stated = config.get("id2label")
+    if stated is None and isinstance(config.get("label_names"), list):  # As timm writes them.
+        return dict(enumerate(map(str, config["label_names"])))
     return {int(row): str(name) for row, name in stated.items() if row.isdecimal()} if isinstance(stated, dict) else {}
 
 

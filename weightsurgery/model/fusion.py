@@ -13,9 +13,11 @@ from weightsurgery.tensors.rearrange import columns, concatenated, section, side
 from weightsurgery.tensors.tensor import Tensor
 
 _QKV, _GATE_UP = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
+# What mixtures call their experts' two tensors: most, Granite, and Aria.
+_GATE_UP_AND_DOWN = (("gate_up_proj", "down_proj"), ("input_linear", "output_linear"), ("fc1", "fc2"))
 _FUSED_LAYER = re.compile(r"(.*\.|)(qkv_proj|gate_up_proj)\.(weight|bias)")
 _FIRST_OF_LAYERS = re.compile(r"(.*\.|)(q_proj|gate_proj)\.(weight|bias)")
-_EXPERTS = re.compile(r"(.*\.)(\w+?)(\.weight)?")
+_EXPERTS = re.compile(r"(.*?\.)(\w+)(\.weight)?")
 _OF_A_MIXTURE = re.compile(r"expert|moe|(in|out)put_linear")
 _FIRST_EXPERT = re.compile(r"(.*experts\.)0\.(\w+)\.weight")
 
@@ -78,10 +80,11 @@ def _split_experts(name: str, tensors: Mapping[str, Tensor]) -> Tensor | None:
     if not found or not tensors[name].size:
         return None
     experts = _Experts(found[1], found[2])
-    gate_up, down = (tensors.get(f"{experts.module}{layer}{found[3] or ''}") for layer in ("gate_up_proj", "down_proj"))
+    pair = next((each for each in _GATE_UP_AND_DOWN if experts.layer in each), _GATE_UP_AND_DOWN[0])
+    gate_up, down = (tensors.get(f"{experts.module}{layer}{found[3] or ''}") for layer in pair)
     is_transposed = _stored_transposed(gate_up, down)
     # gpt-oss, the mixture with biases, interleaves gate and up. No file stores those apart.
-    has_halves = experts.layer == "gate_up_proj" and is_transposed is not None and f"{name}_bias" not in tensors
+    has_halves = experts.layer == pair[0] and is_transposed is not None and f"{name}_bias" not in tensors
     if experts.name(0, "gate_proj" if has_halves else None) in tensors:
         return None
 

@@ -6,7 +6,8 @@ from collections.abc import Callable, Collection, Iterator
 
 from weightsurgery import documents
 from weightsurgery.errors import SurgeryError
-from weightsurgery.model.tokenizer_files import TOKENIZER_FILES, named
+from weightsurgery.model.custom_code import files_used_by
+from weightsurgery.model.tokenizer_files import STANDARD_VOCABULARY_FILES, TOKENIZER_SETTINGS, named
 
 Read = Callable[[str], bytes]
 
@@ -19,22 +20,25 @@ _CONFIGS = (
     *("config.json", "generation_config.json", "adapter_config.json", "chat_template.json"),
     *("*processor_config.json", "audio_tokenizer_config.json", "scheduler_config.json", "open_clip_config.json"),
     *("sentence_*_config.json", "config_sentence_transformers.json", "config_setfit.json", "gliner_config.json"),
-    *(MODULES, PIPELINE, ROUTER, "modular_model_index.json"),
+    *(MODULES, PIPELINE, ROUTER, "modular_model_index.json", "speaker_embeddings_path.json"),
 )
+SETFIT_HEAD = "model_head.pkl"
+_SETTINGS = (*_CONFIGS, *STANDARD_VOCABULARY_FILES, *TOKENIZER_SETTINGS, SETFIT_HEAD)
 _FIXED_PLACES = ("additional_chat_templates/*.jinja", "custom_generate/generate.py")
-_RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.([\w.]*)\s+import\s+(\([^)]*|.*)", re.MULTILINE)
-_QUOTED_FILE = re.compile(r"""["'](?:\./)?(\w[\w./-]*\.\w+)["']""")
 
 
 def is_setting(name: str) -> bool:
     """Whether a loader looks for a file of this name in a model's folder, or in that of one of its parts."""
-    return named(posixpath.basename(name), (*_CONFIGS, *TOKENIZER_FILES)) or named(name, _FIXED_PLACES)
+    return named(posixpath.basename(name), _SETTINGS) or named(name, _FIXED_PLACES)
 
 
 def declared_parts(names: Collection[str], read: Read) -> set[str]:
     """The folders of a sentence-transformers model's modules, or of a pipeline's components."""
     parts = {str(module["path"]) for module in _modules(read)} if MODULES in names else set()
-    for router in (name for name in (posixpath.join(part, ROUTER) for part in {"", *parts}) if name in names):
+    routers = {posixpath.join(part, ROUTER) for part in {"", *parts}} | {
+        f"{part}/config.json" for part in parts if part
+    }
+    for router in (name for name in routers if name in names):
         routes = documents.parse(read(router), router).get("types") or ()
         parts |= {posixpath.join(posixpath.dirname(router), str(route)) for route in routes}
     if PIPELINE in names:
@@ -68,12 +72,7 @@ def _named_by(name: str, read: Read) -> Iterator[str]:
     """The files that a loader may go on to from this one."""
     folder, base = posixpath.split(name)
     if name.endswith(".py"):
-        code = read(name).decode(errors="replace")
-        for module, imported in _RELATIVE_IMPORT.findall(code):
-            path = posixpath.join(folder, *module.split("."))
-            inner = (posixpath.join(path, each) for each in ("__init__", *re.findall(r"\w+", imported)))
-            yield from (f"{each}.py" for each in (path, *inner))
-        yield from (posixpath.join(folder, each) for each in _QUOTED_FILE.findall(code) if not each.endswith(".py"))
+        yield from (posixpath.join(folder, each) for each in files_used_by(read(name)))
     elif name == MODULES:
         yield from (_file_of(str(module.get("type"))) for module in _modules(read))
     elif name == PIPELINE:

@@ -1,13 +1,14 @@
 """A model: its stored tensors, its side files, its form on disk, and the structure that follows from them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
 from weightsurgery.documents import Document
 from weightsurgery.model.configs import Files, config_of
+from weightsurgery.model.names import part_of
 from weightsurgery.model.structure import Structure
 from weightsurgery.model.ties import with_stored_ties
 from weightsurgery.tensors.compare import fingerprint
@@ -43,6 +44,8 @@ class Model:
     """The files that its tensors are read from as they are needed."""
     adapter: "Model | None" = None
     """An adapter in its folder, which the registry adds to the weights."""
+    doubtful: frozenset[str] = frozenset()
+    """The files and folders of further weights that nothing vouches for. They may be a teacher or a snapshot."""
     left: tuple[str, ...] = ()
     """The files in its folder that no loader reads, and that no output gets."""
     notes: tuple[str, ...] = ()
@@ -57,6 +60,20 @@ class Model:
         on_disk = bool(self.paths) or not self.in_memory
         plain = Structure.of(self.label, self.tensors, self.config, split=True, on_disk=on_disk)
         return with_stored_ties(plain, {alias: root for alias, root in self.aliases.items() if root in self.tensors})
+
+    def without_strays(self, source: "Model") -> "Model":
+        """A fine-tune without the doubtful further weights that its source lacks."""
+        strays = self.doubtful and self.doubtful - {part_of(name) for name in source.tensors}
+        if not strays:
+            return self
+        tensors, files = self.tensors.items(), self.files.items()
+        return replace(
+            self,
+            tensors={name: tensor for name, tensor in tensors if part_of(name) not in strays},
+            files={name: data for name, data in files if part_of(name) not in strays},
+            doubtful=self.doubtful - strays,
+            left=tuple(sorted({*self.left, *strays})),
+        )
 
     @property
     def in_memory(self) -> bool:

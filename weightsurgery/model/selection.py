@@ -44,7 +44,8 @@ class Selection:
             return
         known = list(dict.fromkeys(name for names in inputs for name in names))
         problems = [
-            f"--{option} {glob!r} matches no tensor. Nearest: {nearest(glob, known)}. A glob must fit the whole name."
+            f"--{option} {glob!r} matches no tensor. Nearest: {nearest(glob, known)}. A glob must fit the whole name, "
+            "and a tied weight goes by the name that a file stores."
             for option, globs in (("include", self.include), ("exclude", self.exclude), ("copy", self.copy))
             for glob in ([globs] if isinstance(globs, str) else globs)
             if not matches(glob, known)

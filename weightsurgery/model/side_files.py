@@ -8,6 +8,7 @@ from weightsurgery.errors import some
 from weightsurgery.model import config_merge, configs
 from weightsurgery.model.configs import CONFIG, Files, config_of
 from weightsurgery.model.loaded_files import declared_parts, loaded_files
+from weightsurgery.model.spellings import spelt_like, with_generation_following
 from weightsurgery.model.tokenizer_files import VOCABULARY_FILES, named, tokenizer_of
 from weightsurgery.model.tokenizers import merge_tokenizers, renumbered
 
@@ -53,6 +54,7 @@ def _with_token_ids(config: Document, donor: Document) -> Document:
 
 def changes(source: Files, tuned: Files) -> SideChange:
     """What differs. A file that the fine-tune did not save counts as unchanged."""
+    tuned = spelt_like(tuned, source)
     tokenizer, old_tokenizer = tokenizer_of(tuned), tokenizer_of(source)
     if not any(named(name, VOCABULARY_FILES) for name in tokenizer):
         tokenizer = old_tokenizer | tokenizer
@@ -66,8 +68,11 @@ def changes(source: Files, tuned: Files) -> SideChange:
 
 def merge(change: SideChange, source: Files, target: Files, label: str) -> tuple[dict[str, bytes], list[str]]:
     """The target's files with the change made, and a note for each conflict."""
+    change = SideChange(spelt_like(change.before, target), spelt_like(change.after, target))
     before, after, own_tokenizer = tokenizer_of(change.before), tokenizer_of(change.after), tokenizer_of(target)
-    final, conflicts = merge_tokenizers(before, after, own_tokenizer, label)
+    # Further templates in files would override one that lies in tokenizer_config.json.
+    has_templates = any(name.startswith("additional_chat_templates/") for name in (*change.after, *target))
+    final, conflicts = merge_tokenizers(before, after, own_tokenizer, label, in_own_file=has_templates)
     merged = {name: data for name, data in target.items() if name not in own_tokenizer} | {**final}
     before = before or tokenizer_of(source)
 
@@ -92,8 +97,13 @@ def merge(change: SideChange, source: Files, target: Files, label: str) -> tuple
             conflicts.append(name)
     notes = [f"The fine-tune and the target both changed {each}; the target's stays." for each in conflicts]
     if strays := _strays(merged, target):
-        notes.append(f"Left out, as no loader reads them: {some(strays, 8)} of the fine-tune.")
-    return {name: data for name, data in merged.items() if name not in strays}, notes
+        notes.append(left_out(f"{some(strays, 8)} of the fine-tune"))
+    kept = {name: data for name, data in merged.items() if name not in strays}
+    return dict(with_generation_following(kept, source, target)), notes
+
+
+def left_out(files: str) -> str:
+    return f"Left out, as not known to be part of the model: {files}."
 
 
 def _strays(files: Files, target: Files) -> list[str]:

@@ -7,13 +7,16 @@ from weightsurgery.documents import Document, edited
 from weightsurgery.errors import SurgeryError, some
 from weightsurgery.model import config_merge, configs
 from weightsurgery.model.configs import Files
+from weightsurgery.model.tokenizer_files import VOCABULARY_FILES, named
 from weightsurgery.model.vocabulary import Vocabulary, read_vocabulary, same_listing, with_added_tokens
 
 _TEMPLATE = "chat_template.jinja"
 
 
-def merge_tokenizers(base: Files, tuned: Files, own: Files, label: str) -> tuple[Files, list[str]]:
-    """The output's tokenizer files, and what both sides changed."""
+def merge_tokenizers(
+    base: Files, tuned: Files, own: Files, label: str, *, in_own_file: bool
+) -> tuple[Files, list[str]]:
+    """The output's tokenizer files, and what both sides changed. `in_own_file` is for a new chat template."""
     if not tuned or _same(own, tuned):
         return own, []
     if not own or _same(own, base):
@@ -24,12 +27,21 @@ def merge_tokenizers(base: Files, tuned: Files, own: Files, label: str) -> tuple
     settings = [_settings(files) for files in (base, tuned, own)]
     merged, keys = config_merge.merge(settings[0], settings[1], settings[2])
     conflicts = [f"the tokenizer's {some(keys, 8)}"] if keys else []
+    if was and theirs and ours and was.tokens == theirs.tokens and _same(_vocabulary(base), _vocabulary(own)):
+        rest = {name: data for name, data in own.items() if name not in _vocabulary(own)}
+        return _with_settings(rest | _vocabulary(tuned), settings[2], merged, in_own_file), conflicts
     if was and theirs and ours and was.tokens != theirs.tokens:
         if was.tokens == ours.tokens:
-            return _with_settings(tuned, settings[1], merged), conflicts
+            return _with_settings(tuned, settings[1], merged, in_own_file), conflicts
         own = _with_new_tokens(own, was, theirs, ours, label)
         conflicts.append("the vocabulary (the fine-tune's new tokens follow the target's)")
-    return _with_settings(own, settings[2], merged), conflicts or ["the tokenizer's files"]
+    elif not conflicts and not _same(_vocabulary(base), _vocabulary(tuned)):
+        conflicts.append("the tokenizer's files")
+    return _with_settings(own, settings[2], merged, in_own_file), conflicts
+
+
+def _vocabulary(files: Files) -> dict[str, bytes]:
+    return {name: data for name, data in files.items() if named(name, VOCABULARY_FILES)}
 
 
 def _same(first: Files, second: Files) -> bool:
@@ -80,7 +92,7 @@ def _settings(files: Files) -> Document:
     }
 
 
-def _with_settings(files: Files, old: Document, new: Document) -> dict[str, bytes]:
+def _with_settings(files: Files, old: Document, new: Document, in_own_file: bool) -> dict[str, bytes]:
     result = dict(files)
     keys = tuple(key for key in {**old, **new} if old.get(key) != new.get(key))
     for name in ("tokenizer_config.json", "special_tokens_map.json"):
@@ -90,4 +102,6 @@ def _with_settings(files: Files, old: Document, new: Document) -> dict[str, byte
             result[name] = edited(data, configs.take(documents.parse(data, name), new, own_keys))
     if "chat_template" in keys:
         result.pop(_TEMPLATE, None)  # It would override the template that is now in tokenizer_config.json.
+        if in_own_file and isinstance(new.get("chat_template"), str):
+            result[_TEMPLATE] = new["chat_template"].encode()
     return result

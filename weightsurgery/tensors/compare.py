@@ -93,12 +93,18 @@ def sampled_digest(tensor: Tensor, count: int = 4096) -> str:
 
 
 def whole_digest(tensor: Tensor) -> str:
-    """Identifies a tensor by all of its values, rounded to bfloat16 so that a bfloat16 copy counts as the same."""
-    digest = xxhash.xxh3_64()
+    """Identifies all of a tensor's values rounded to bfloat16 and, after a colon, in float32 where that differs."""
+    rounded, wide, has_more_digits = xxhash.xxh3_64(), xxhash.xxh3_64(), False
     for span in spans(0, tensor.size):
-        raw = tensor.raw(*span) if tensor.dtype == "BF16" else precision.convert(tensor.values(*span), "BF16")
-        digest.update(raw.data)
-    return digest.hexdigest()
+        if tensor.dtype == "BF16":
+            rounded.update(tensor.raw(*span).data)
+            continue
+        with np.errstate(over="ignore"):
+            values = tensor.values(*span).astype(np.float32, copy=False)
+        has_more_digits = has_more_digits or bool((values.view(np.uint32) << 16).any())
+        wide.update(values.data)
+        rounded.update(precision.convert(values, "BF16").data)
+    return rounded.hexdigest() + (f":{wide.hexdigest()}" if has_more_digits else "")
 
 
 def fingerprint(tensors: Mapping[str, Tensor]) -> str:

@@ -94,10 +94,19 @@ def test_weights_beside_an_adapter_reach_the_base(prefix):
     trained = nudged({"model.layers.1.mlp.up_proj.weight": base.model.layers[1].mlp.up_proj.weight.detach()}, 1)
     torch.save({prefix + name: tensor for name, tensor in trained.items()}, "adapter/non_lora_trainables.bin")
     save("adapter/value_head.safetensors", HEAD)
+    torch.save(shaken(base, 3).state_dict(), "adapter/best_model.pt"), torch.save({}, "adapter/pytorch_model.bin")
     ws.apply("adapter", base="base", out="out")
     assert_same({name: load("out/model.safetensors")[name] for name in trained}, trained)
     assert_same(load("out/value_head.safetensors"), HEAD)
-    assert not Path("out/non_lora_trainables.bin").exists()
+    assert not list(Path("out").glob("*.[bp][it]*"))
+    assert load("out/model.safetensors")["model.norm.weight"].equal(base.model.norm.weight)
+
+
+def test_damaged_further_weights_are_named(cli):
+    for name, seed in SEEDS.items():
+        torch.save(HEAD, save_folder(name, nudged(weights(), seed)) / "colbert_linear.pt")
+    Path("tuned/colbert_linear.pt").write_bytes(Path("src/colbert_linear.pt").read_bytes()[:300])
+    refused(cli, "analogy --src src --tgt tgt --tuned tuned", "colbert_linear.pt", "truncated")
 
 
 def test_floats_beside_a_stale_quantization_config_are_floats():

@@ -9,11 +9,11 @@ from pathlib import Path
 from weightsurgery.errors import SurgeryError, need, refuse_all
 from weightsurgery.formats import folder
 from weightsurgery.formats.contents import contents
-from weightsurgery.formats.safetensors.reader import read_safetensors
+from weightsurgery.formats.safetensors.reader import first_bytes, read_safetensors
 from weightsurgery.formats.torch_file import is_pickle, read_pickle
 from weightsurgery.model import configs
 from weightsurgery.model.model import Model
-from weightsurgery.model.names import ending_of
+from weightsurgery.model.names import ending_of, part_of
 from weightsurgery.model.record import FILES_KEY, RECORD_KEY
 from weightsurgery.tensors.arrays import wrap_all
 from weightsurgery.tensors.files import OpenFile
@@ -45,14 +45,18 @@ def open_folder(path: Path, label: str, name: str, weights: str | None = None) -
     main = _open_shards(found.weights, label) if found.weights else Model(label, name, "folder", {})
     model, unused = main, list(found.left)
     for file_name, file in found.further.items():
-        part = _open_shards(file, label) if "/" in file_name else _further_weights(file, main.tensors)
-        if part is None:
+        is_doubtful = file_name in found.doubtful
+        part = _further_weights(file, label, in_folder="/" in file_name, is_doubtful=is_doubtful)
+        may_be_a_copy = "/" not in file_name and not file_name.startswith("adapter.")  # Those are MMS's languages.
+        if part is None or (may_be_a_copy and _is_copy(part, main.tensors)) or (is_doubtful and _is_no_part(part)):
             unused.append(file_name)
         else:
             model = _with_part(model, part, file_name)
+    homes = {posixpath.dirname(each) or each for each in found.doubtful}
     if not model.paths:
         raise folder.no_weights(path, label)
-    files = {file_name: folder.read_small(file) for file_name, file in found.settings.items()}
+    dropped = {posixpath.dirname(each) for each in found.further if each in unused} - {""}
+    files = {own: folder.read_small(file) for own, file in found.settings.items() if part_of(own) not in dropped}
     if "transformers_weights" in (config := configs.config_of(files, label)):  # An output has the standard name.
         files = configs.with_config(files, {key: config[key] for key in config if key != "transformers_weights"})
         renamed = {key: "model.safetensors" for key in main.tensors if not main.indexes}
@@ -68,6 +72,7 @@ def open_folder(path: Path, label: str, name: str, weights: str | None = None) -
         files=files,
         extras=found.licences,
         adapter=adapter,
+        doubtful=frozenset(homes),
         left=tuple(sorted(each for each in unused if path / each not in model.paths)),
         paths=(path, *model.paths, *found.settings.values(), *found.licences.values()),
     )
@@ -109,22 +114,36 @@ def _as_safetensors(file: str) -> str:
     return re.sub(r"^pytorch_", "", Path(file).with_suffix(".safetensors").name)
 
 
-def _further_weights(path: Path, main: Collection[str]) -> Model | None:
-    """None for a file that holds something else: data, a training snapshot, a residual or a copy of the model."""
-    if path.is_file() and is_pickle(path):
+def _further_weights(path: Path, label: str, *, in_folder: bool, is_doubtful: bool) -> Model | None:
+    """None for a file that holds no weights. One that is known to be the model's must be readable."""
+    head = first_bytes(path)
+    if is_pickle(path):
         need("torch", extra="torch", purpose=f"Reading {path}, which may hold weights of the model,")
+    elif not in_folder and head[8:9] != b"{" and head and not head.startswith(b"version https://git-lfs"):
+        return None
     try:
-        is_nested = is_pickle(path) and read_pickle(path).key
+        if in_folder:
+            return _open_shards(path, label)
+        if is_pickle(path) and read_pickle(path).key:
+            raise SurgeryError(f"{path} nests its weights, so it cannot be written back. Save the state dict alone.")
         part = open_file(path)
     except SurgeryError:
-        return None
+        if is_doubtful:
+            return None
+        raise
+    return replace(part, shards=dict.fromkeys(part.tensors, path.name))
+
+
+def _is_copy(part: Model, main: Collection[str]) -> bool:
     endings = {ending_of(name) for name in main}
-    is_copy = 2 * sum(ending_of(name) in endings for name in part.tensors) > len(part.tensors)
+    return 2 * sum(ending_of(name) in endings for name in part.tensors) > len(part.tensors)
+
+
+def _is_no_part(part: Model) -> bool:
+    """Whether a file holds data, an adapter, or a command's output."""
     is_an_output = RECORD_KEY in part.metadata and FILES_KEY not in part.metadata
     is_an_adapter = any(".lora_" in name for name in part.tensors)
-    if is_nested or is_copy or is_an_output or is_an_adapter or not any(map(_PARAMETER.search, part.tensors)):
-        return None
-    return replace(part, shards=dict.fromkeys(part.tensors, path.name))
+    return is_an_output or is_an_adapter or not any(map(_PARAMETER.search, part.tensors))
 
 
 def _with_part(model: Model, part: Model, file_name: str) -> Model:

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -16,7 +17,7 @@ from weightsurgery.engine.plan import Plan
 from weightsurgery.engine.sink import Job, Sink, StepResult, chunk_steps, copy_steps
 from weightsurgery.engine.work import Outcome, PlannedUpdate, Workspace
 from weightsurgery.engine.writer import MemoryWriter, Region, Slot, Writer
-from weightsurgery.errors import SurgeryError
+from weightsurgery.errors import SurgeryError, some
 from weightsurgery.formats.checkpoint.placing import place, prefix_in
 from weightsurgery.formats.safetensors.writer import open_writer
 from weightsurgery.formats.torch_file import converted_afterwards
@@ -141,6 +142,12 @@ class CheckpointSink(Sink):
         writer, as_torch = self._writers.get(""), self.plan.target.form == "torch"
         if not isinstance(writer, MemoryWriter):
             return {}
+        if self.plan.untied and not self._files:
+            warnings.warn(
+                f"The fine-tune unties {some(self.plan.untied)}. Load the result with assign=True, or a model that "
+                "ties these weights will keep only one of them.",
+                stacklevel=1,
+            )
         state = {name: unwrap(raw, writer.slots[name].dtype, as_torch=as_torch) for name, raw in writer.arrays.items()}
         return {"state_dict": state, "side_files": self._files}
 

@@ -8,13 +8,14 @@ import numpy as np
 
 from weightsurgery.delta.dense import Dense
 from weightsurgery.delta.finetune import Change, FineTune, Reach
-from weightsurgery.errors import SurgeryError
+from weightsurgery.errors import SurgeryError, some
 from weightsurgery.formats.peft import bases
 from weightsurgery.formats.peft.config import MERGE_FIRST, PREFIX, SIDE_FILE, AdapterConfig, in_wrapping_order
 from weightsurgery.formats.peft.layers import Factors, oriented
 from weightsurgery.model.model import Model
-from weightsurgery.model.names import ending_of
+from weightsurgery.model.names import ending_of, part_of
 from weightsurgery.model.roles import is_output_head
+from weightsurgery.model.weight import Weight
 from weightsurgery.tensors.rows import pick_rows
 from weightsurgery.tensors.tensor import Tensor
 from weightsurgery.tensors.views import Scaled
@@ -45,26 +46,35 @@ class Adapter(FineTune):
 
     def for_source(self, source: Model) -> FineTune:
         """Trainers save the weights that they trained whole in a file beside the adapter, under the base's names."""
+        origin = self.origin.without_strays(source)
+        own = {name: each for name, each in self.changes.items() if part_of(name) not in origin.left}
         endings = {ending_of(name) for name in source.structure.all_names}
-        parts = {name: _SIDE_WEIGHTS.fullmatch(name) for name in self.changes if name not in source.tensors}
+        parts = {name: _SIDE_WEIGHTS.fullmatch(name) for name in own if name not in source.tensors}
         of_base = {found[1] for found in parts.values() if found and (found[2] or ending_of(found[3]) in endings)}
         renamed = {name: found[3] for name, found in parts.items() if found and found[1] in of_base}
-        changes = {name: change for name, change in self.changes.items() if name not in renamed}
+        changes = {name: change for name, change in own.items() if name not in renamed}
         for name, inner in renamed.items():
             beside = self.changes[name]
             changes[inner] = replace(changes[inner], values=beside.values) if inner in changes else beside
-        return replace(self, changes=changes) if renamed else self
+        if of_base:
+            note = f"Took {some(sorted(of_base))}, beside the adapter, as trained weights of its base."
+            origin = replace(origin, notes=(*origin.notes, note))
+        return self if origin is self.origin else replace(self, origin=origin, changes=changes)
 
     def likeness_to(self, source: Model) -> float | None:
         return bases.likeness(self.origin.metadata, self.base_name, source)
 
     def changes_on(self, originals: Mapping[str, Tensor], source: Model) -> Mapping[str, Change]:
         changes = dict(self.changes)
-        for name, layer in oriented(self.layers, originals, self.config, source).items():
-            changes[name] = replace(changes[name], update=layer.update(changes[name].values or originals.get(name)))
         for name, rows in self.token_rows.items():
             if table := changes[name].values or originals.get(name):
-                changes[name] = replace(changes[name], values=self._with_trained_rows(name, table, rows), update=None)
+                trained = self._with_trained_rows(name, table, rows)
+                changes[name] = replace(changes[name], values=trained, update=None)
+                for other in self.layers if changes[name].reach is Reach.ALL else ():
+                    if _are_tied(originals.get(name), originals.get(other)):  # Its LoRA lies on top of the rows.
+                        changes[other] = replace(changes[other], values=trained)
+        for name, layer in oriented(self.layers, originals, self.config, source).items():
+            changes[name] = replace(changes[name], update=layer.update(changes[name].values or originals.get(name)))
         return changes
 
     def _with_trained_rows(self, name: str, table: Tensor, rows: Tensor) -> Tensor:
@@ -83,6 +93,10 @@ class Adapter(FineTune):
         trained = np.full(every.size, -1)
         trained[ids] = np.arange(ids.size)
         return pick_rows((rows, trained), (table, np.where(trained < 0, every, -1)), like=table.shape)
+
+
+def _are_tied(first: Tensor | None, second: Tensor | None) -> bool:
+    return isinstance(first, Weight) and isinstance(second, Weight) and first.root == second.root
 
 
 def recognises(file: Model) -> bool:

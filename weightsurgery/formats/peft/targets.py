@@ -127,7 +127,8 @@ class _Result:
         only_updated = all(
             each.original and each.original.is_matrix and each.rows is None for each in self._plan.outputs_in(view)
         )
-        return only_updated and not self._stays_tied(view)
+        came_whole = any(weight.name in self._plan.saved_whole for weight in weights_in(view))
+        return only_updated and not came_whole and not self._stays_tied(view)
 
     def layout(self, without: Collection[str] = ()) -> AdapterLayout:
         """`without` are tensors to store whole, although LoRA could hold them."""

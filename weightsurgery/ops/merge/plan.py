@@ -76,6 +76,7 @@ def plan_merge(
         plan,
         name="+".join(delta.finetune.name for delta in deltas),
         inputs=(*target.paths, *(path for delta in deltas for path in delta.finetune.origin.paths)),
+        saved_whole=frozenset(name for delta in deltas for name in delta.saved_whole),
         opened=tuple(file for delta in deltas for file in delta.opened),
         claims=tuple(claim for delta in deltas for claim in delta.claims),
         notes=(*plan.notes, *recipe.idle_settings([*structure.all_names, *additions.added])),
