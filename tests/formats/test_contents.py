@@ -43,6 +43,7 @@ def test_nothing_private_enters_any_output():
     torch.save({"SECRET.weight": torch.ones(3)}, "tuned/optimizer.pt")
     save("tuned/discriminator.safetensors", {"SECRET.weight": torch.ones(3)})
     save_folder("tuned/teacher", {"SECRET.weight": torch.ones(3)}, files={"config.json": {"model_type": "SECRET"}})
+    save_folder("tgt/old", {"SECRET.weight": torch.ones(3)}, files={"config.json": {"model_type": "SECRET"}})
     notes = move("tuned").notes
     ws.extract(base="src", tuned="tuned", out="residual.safetensors")
     ws.extract(base="src", tuned="tuned", rank=2, emit="peft", out="adapter")
@@ -99,3 +100,10 @@ def test_the_weights_are_those_that_transformers_takes(named):
     ws.analogy(source="src", target="src", tuned="tuned", out="out")
     assert all(load("out")[name].equal(tensor) for name, tensor in wanted.items())
     assert "transformers_weights" not in Path("out/config.json").read_text()
+
+
+def test_two_new_lists_of_modules_are_refused():
+    lists = {"src": [""], "tgt": ["", "2_Normalize"], "tuned": ["", "2_Dense"]}
+    folders(**{name: {"modules.json": [{"path": path} for path in paths]} for name, paths in lists.items()})
+    with pytest.raises(ws.SurgeryError, match="list of modules"):
+        move("tuned")

@@ -34,7 +34,7 @@ def is_setting(name: str) -> bool:
 
 def declared_parts(names: Collection[str], read: Read) -> set[str]:
     """The folders of a sentence-transformers model's modules, or of a pipeline's components."""
-    parts = {str(module["path"]) for module in _modules(read)} if MODULES in names else set()
+    parts = {str(module["path"]) for module in read_modules(read(MODULES))} if MODULES in names else set()
     routers = {posixpath.join(part, ROUTER) for part in {"", *parts}} | {
         f"{part}/config.json" for part in parts if part
     }
@@ -46,8 +46,8 @@ def declared_parts(names: Collection[str], read: Read) -> set[str]:
     return parts - {""}
 
 
-def _modules(read: Read) -> list[documents.Document]:
-    modules = documents.parse(b'{"modules": %b}' % read(MODULES).removeprefix(b"\xef\xbb\xbf"), MODULES)["modules"]
+def read_modules(data: bytes) -> list[documents.Document]:
+    modules = documents.parse(b'{"modules": %b}' % data.removeprefix(b"\xef\xbb\xbf"), MODULES)["modules"]
     if not isinstance(modules, list) or not all(isinstance(each, dict) and "path" in each for each in modules):
         raise SurgeryError(f"{MODULES} is not a list of modules with paths. Fetch or save it again.")
     return modules
@@ -74,7 +74,7 @@ def _named_by(name: str, read: Read) -> Iterator[str]:
     if name.endswith(".py"):
         yield from (posixpath.join(folder, each) for each in files_used_by(read(name)))
     elif name == MODULES:
-        yield from (_file_of(str(module.get("type"))) for module in _modules(read))
+        yield from (_file_of(str(module.get("type"))) for module in read_modules(read(MODULES)))
     elif name == PIPELINE:
         for part, value in documents.parse(read(name), name).items():
             if isinstance(value, list) and value:

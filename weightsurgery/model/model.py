@@ -62,7 +62,7 @@ class Model:
         return with_stored_ties(plain, {alias: root for alias, root in self.aliases.items() if root in self.tensors})
 
     def without_strays(self, source: "Model") -> "Model":
-        """A fine-tune without the doubtful further weights that its source lacks."""
+        """The model without the doubtful further weights that the source lacks."""
         strays = self.doubtful and self.doubtful - {part_of(name) for name in source.tensors}
         if not strays:
             return self

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 
 from weightsurgery import documents
 from weightsurgery.documents import Document, edited
-from weightsurgery.errors import some
+from weightsurgery.errors import SurgeryError, some
 from weightsurgery.model import config_merge, configs
 from weightsurgery.model.configs import CONFIG, Files, config_of
-from weightsurgery.model.loaded_files import declared_parts, loaded_files
+from weightsurgery.model.loaded_files import MODULES, declared_parts, loaded_files, read_modules
 from weightsurgery.model.spellings import spelt_like, with_generation_following
 from weightsurgery.model.tokenizer_files import VOCABULARY_FILES, named, tokenizer_of
 from weightsurgery.model.tokenizers import merge_tokenizers, renumbered
@@ -81,7 +81,7 @@ def merge(change: SideChange, source: Files, target: Files, label: str) -> tuple
 
     for name in sorted(change.after.keys() - after.keys()):
         base, tuned, own = change.before.get(name), change.after[name], target.get(name)
-        if name.endswith(".json") and name != "modules.json":
+        if name.endswith(".json") and name != MODULES:
             now = settings(name, tuned, after or before)
             if own is None:
                 merged[name] = edited(tuned, now)
@@ -93,6 +93,11 @@ def merge(change: SideChange, source: Files, target: Files, label: str) -> tuple
             conflicts += [f"{some(keys, 8)} in {name}"] if keys else []
         elif own in (None, base):
             merged[name] = tuned
+        elif name == MODULES and read_modules(own) != read_modules(tuned):
+            raise SurgeryError(
+                f"The fine-tune and {label} each changed the list of modules in {MODULES}, so neither list would run "
+                "both. Give them the same list, or name the fine-tune's weights file to move the transformer alone."
+            )
         elif own != tuned:
             conflicts.append(name)
     notes = [f"The fine-tune and the target both changed {each}; the target's stays." for each in conflicts]

@@ -43,7 +43,7 @@ def deltas_on(
     must_be_related: bool = True,
 ) -> list[Delta]:
     """Each fine-tune, checked and aligned. If they go `together`, each sees the earlier ones' side files."""
-    selection = Selection.of(options)
+    selection, target = Selection.of(options), target.without_strays(source)
     if selection.has_globs or selection.rename:
         selection.check(source.structure.all_names, target.structure.all_names, *(each.names for each in finetunes))
     deltas: list[Delta] = []

@@ -48,7 +48,10 @@ def _is_plain(model: Model) -> bool:
 
 
 def _refuse_placeholders(model: Model) -> None:
-    if empty := [name for name, tensor in model.tensors.items() if tensor.shape == (0,) and name.endswith(".weight")]:
+    shapes = {name: tensor.shape for name, tensor in model.tensors.items() if not tensor.size}
+    empty = [name for name in shapes if name.endswith(".weight")]
+    has_empty_layers = any(len(shape) > 1 for shape in shapes.values())  # A placeholder has one axis.
+    if empty and not has_empty_layers:
         raise SurgeryError(
             f"{model.label} has no values for {some(empty)}, as when DeepSpeed ZeRO-3 saves without gathering. "
             "Rebuild it with zero_to_fp32.py, or save with stage3_gather_16bit_weights_on_model_save."
