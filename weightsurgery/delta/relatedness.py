@@ -20,14 +20,15 @@ _DESCENDED = 0.1
 _UNRELATED_LAYER, _ALIKE, _FEWEST_VALUES = 0.25, 0.8, 64
 
 
-def require_related(delta: Delta, source: Model) -> None:
+def require_related(delta: Delta, source: Model, earlier: Delta | None = None) -> None:
     """For a delta that is aligned with its target. Only the layers that it touches count, if it touches any.
 
-    A shared frozen backbone proves nothing.
+    A shared frozen backbone proves nothing. `earlier` has passed between the same models.
     """
     target = delta.model
-    layers = {name: each for name, each in delta.weights.items() if each.update and is_matrix(each.source.shape)}
-    if source is not target:
+    layers = _updated_layers(delta)
+    was_checked = earlier is not None and _updated_layers(earlier).keys() == layers.keys()
+    if source is not target and not was_checked:
         pairs = [(each.source, each.target) for each in layers.values()]
         cosine = compare.median_cosine(pairs or matching_matrices(source, target))
         if cosine is not None and cosine < compare.RELATED:
@@ -38,6 +39,10 @@ def require_related(delta: Delta, source: Model) -> None:
             )
         _require_each_related(layers, source, target)
     _require_descended(list(layers.values()), delta.finetune.label, source)
+
+
+def _updated_layers(delta: Delta) -> dict[str, WeightDelta]:
+    return {name: each for name, each in delta.weights.items() if each.update and is_matrix(each.source.shape)}
 
 
 def require_own_base(finetune: FineTune, source: Model) -> None:

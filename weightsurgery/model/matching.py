@@ -174,7 +174,8 @@ def _may_store_a_tie_twice(found: Matching, wanted: Collection[str]) -> bool:
     left = found.left_over()
     shapes = {weight.shape for weight in left}
     matched = [found.views[name] for name in wanted if name in found.views and found.views[name].shape in shapes]
-    if any(weight.is_embedding for weight in left) and matched and configs.says_tied(found.theirs.config):
+    tables = {weight.shape for weight in left if weight.is_embedding}
+    if any(view.shape in tables for view in matched) and configs.says_tied(found.theirs.config):
         return True
 
     def start(tensor: Tensor) -> tuple[tuple[int, ...], bytes]:

@@ -54,7 +54,7 @@ def deltas_on(
         if not options.get("allow_unrelated"):
             require_own_base(finetune, source)
             if must_be_related:
-                require_related(delta, source)
+                require_related(delta, source, deltas[-1] if deltas else None)
         deltas.append(delta)
     return deltas
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from weightsurgery.delta.band import Band
 from weightsurgery.delta.dense import Dense
 from weightsurgery.delta.low_rank import LowRank
 from weightsurgery.delta.update import Update
@@ -83,7 +84,7 @@ class ResidualSink(Sink):
         self._writer = open_writer(stack, draft, slots, self._metadata(), spare=spare, guest=guest)
 
     def steps(self) -> list[Step[StepResult]]:
-        steps = [Step(partial(self._digest, name), own.nbytes) for name, (own, _) in self._updates.items()]
+        steps = [Step(partial(self._digest, name), update.nbytes) for name, update in self._dense.items()]
         for name, tensor in self._fixed.items():
             steps += copy_steps(self._writer.region(name), as_real(tensor), finite=is_trainable(name, tensor))
         for name, update in self._dense.items():
@@ -123,6 +124,8 @@ class ResidualSink(Sink):
         if encoding.is_stored_densely(update):
             update = Dense(_in_memory(update))
         entry, parts = encoding.encode_update(name, update, sampled_digest(original))
+        if entry["kind"] != Band.kind:  # A band's own digest covers every value.
+            entry["source_all"] = whole_digest(original)
         parts = {stored: _in_memory(part) for stored, part in parts.items()}
         append = partial(ResidualSink._append, name=name, entry=entry, parts=parts)
         return StepResult(Tally(update=update.energy()), append)
