@@ -68,14 +68,14 @@ def _listing(folder: Path) -> Iterator[str]:
     """Only those subfolders are entered that may belong to the model: another may hold a million images."""
     top = {path.name: path for path in folder.iterdir()}
     declared = {part.partition("/")[0] for part in declared_parts(top, lambda name: read_small(folder / name))}
+    entered_whole, signs = {*declared, *_FIXED_FOLDERS}, (*_SIGNS_OF_A_PART, "__init__.py")
     for name, path in top.items():
         if not os.path.isdir(path):  # noqa: PTH112  Unlike Path's, these are false for what cannot be entered.
             yield name
             continue
         yield f"{name}/"
-        signs = (*_SIGNS_OF_A_PART, "__init__.py")
-        if name in (*declared, *_FIXED_FOLDERS) or any(os.path.exists(path / sign) for sign in signs):  # noqa: PTH110
-            inner = path.rglob("*") if name in (*declared, *_FIXED_FOLDERS) else path.iterdir()
+        if name in entered_whole or any(os.path.exists(path / sign) for sign in signs):  # noqa: PTH110
+            inner = path.rglob("*") if name in entered_whole else path.iterdir()
             yield from (file.relative_to(folder).as_posix() for file in inner if not file.is_dir())
 
 

@@ -12,16 +12,11 @@ _LOADED_WEIGHTS = re.compile(
     r"((diffusion_)?pytorch_|adapter_|tf_|flax_)?model(\.[bf]\w?\d\d)?(-\d+-of-\d+)?\.(safetensors|bin|h5|msgpack)"
     r"(\.index(\.\w+)?\.json)?"
 )
-_LOADED_SETTINGS = re.compile(
-    r"((generation|adapter|(video_)?(pre)?processor|tokenizer)_)?config\.json|chat_template\.(jinja|json)"
-    r"|(tokenizer|vocab|added_tokens|special_tokens_map|modules|tekken)\.json|(vocab|merges)\.txt"
-    r"|(tokenizer|spiece|sentencepiece\.bpe)\.model"
-)
 
 
-def is_model_part(name: str) -> bool:
-    """Whether a loader would pick up a file of this name, so that a stale one would change the model."""
-    return bool(_LOADED_WEIGHTS.fullmatch(name) or _LOADED_SETTINGS.fullmatch(name))
+def goes_with_its_folder(name: str) -> bool:
+    """Whether a weights file has a name that loaders look for, so that the configs beside it describe it."""
+    return bool(_LOADED_WEIGHTS.fullmatch(name))
 
 
 def no_weights(folder: Path, label: str) -> SurgeryError:

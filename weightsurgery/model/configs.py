@@ -17,8 +17,13 @@ TASK = ("id2label", "label2id", "num_labels", "problem_type", "label_names", "la
 PATH_KEYS = ("_name_or_path", "name_or_path", "special_tokens_map_file", "tokenizer_file", "vocab_file", "merges_file")
 
 
+def document_in(files: Files, name: str, label: str = "") -> Document:
+    """The JSON in a side file; empty if there is no such file. `label` names its model in errors."""
+    return documents.parse(files[name], f"{name} of {label}" if label else name) if name in files else {}
+
+
 def config_of(files: Files, label: str) -> Document:
-    return documents.parse(files[CONFIG], f"{CONFIG} of {label}") if CONFIG in files else {}
+    return document_in(files, CONFIG, label)
 
 
 def with_config(files: Files, config: Document) -> dict[str, bytes]:

@@ -37,7 +37,7 @@ class SideChange:
             {name: files[name] for name in files if name not in gone} for files in (self.before, self.after)
         )
         for name in after.keys() & {CONFIG, "generation_config.json"}:
-            was, now = (documents.parse(files.get(name, b"{}"), name) for files in (before, after))
+            was, now = (configs.document_in(files, name) for files in (before, after))
             after = _with_document(after, name, _with_token_ids(now, was))
         return SideChange(before, after)
 

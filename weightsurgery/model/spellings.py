@@ -3,7 +3,7 @@
 from weightsurgery import documents
 from weightsurgery.documents import Document
 from weightsurgery.model import configs
-from weightsurgery.model.configs import Files
+from weightsurgery.model.configs import Files, document_in
 
 _PROCESSOR, _GENERATION = "processor_config.json", "generation_config.json"
 _TEMPLATE, _TEMPLATE_AS_JSON = "chat_template.jinja", "chat_template.json"
@@ -15,24 +15,21 @@ _OWN_FILES = {
 }
 
 
-def _document(files: Files, name: str) -> Document:
-    return documents.parse(files[name], name) if name in files else {}
-
-
 def _with(files: Files, name: str, document: Document, like: Files) -> dict[str, bytes]:
     return {**files, name: documents.edited(like[name], document)}
 
 
 def spelt_like(files: Files, like: Files) -> Files:
     """The same settings, each in the file where `like` has it."""
+    theirs = document_in(like, _PROCESSOR)
     for key, name in _OWN_FILES.items():
-        nested, theirs = _document(files, _PROCESSOR), _document(like, _PROCESSOR)
+        nested = document_in(files, _PROCESSOR)
         if isinstance(theirs.get(key), dict):
             if key not in nested and name in files:
-                part = configs.take(_document(files, name), theirs[key], ("processor_class",))
+                part = configs.take(document_in(files, name), theirs[key], ("processor_class",))
                 files = _with(_without(files, name), _PROCESSOR, (nested or theirs) | {key: part}, like)
         elif isinstance(nested.get(key), dict) and name in like:
-            part = configs.take(nested.pop(key), _document(like, name), ("processor_class",))
+            part = configs.take(nested.pop(key), document_in(like, name), ("processor_class",))
             files = {**_with(files, name, part, like), _PROCESSOR: documents.readable(nested)}
     if _TEMPLATE in files and _TEMPLATE_AS_JSON in like and _TEMPLATE_AS_JSON not in files:
         files = _with(files, _TEMPLATE_AS_JSON, {"chat_template": files[_TEMPLATE].decode(errors="replace")}, like)
@@ -48,9 +45,9 @@ def with_generation_following(merged: Files, source: Files, target: Files) -> Fi
     if _GENERATION not in merged or _GENERATION in target:
         return merged
     stated, was, now = (
-        _document(merged, _GENERATION),
-        _document(source, configs.CONFIG),
-        _document(merged, configs.CONFIG),
+        document_in(merged, _GENERATION),
+        document_in(source, configs.CONFIG),
+        document_in(merged, configs.CONFIG),
     )
     repeated = {key: now[key] for key, value in stated.items() if key in now and was.get(key) == value}
     return _with(merged, _GENERATION, stated | repeated, merged)

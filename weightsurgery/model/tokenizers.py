@@ -81,7 +81,7 @@ def _settings(files: Files) -> Document:
     """A tokenizer's behaviour, whichever of its files and spellings a version of transformers put it in."""
     stated: Document = {}
     for name in ("tokenizer_config.json", "special_tokens_map.json"):
-        stated |= documents.parse(files[name], name) if name in files else {}
+        stated |= configs.document_in(files, name)
     if _TEMPLATE in files:
         stated["chat_template"] = files[_TEMPLATE].decode(errors="replace")
     return {

@@ -8,7 +8,7 @@ import numpy as np
 from weightsurgery import documents
 from weightsurgery.documents import Document
 from weightsurgery.errors import SurgeryError
-from weightsurgery.model.configs import Files
+from weightsurgery.model.configs import Files, document_in
 from weightsurgery.model.tokenizer_files import VOCABULARY_FILES, named
 from weightsurgery.tensors.precision import Values
 
@@ -64,7 +64,7 @@ class Vocabulary:
 
 def _listing(files: Files, label: str) -> tuple[tuple[str, bytes], ...]:
     """All that decides the vocabulary: its files, and the tokens that the tokenizer's config adds."""
-    settings = documents.parse(files.get("tokenizer_config.json", b"{}"), f"tokenizer_config.json of {label}")
+    settings = document_in(files, "tokenizer_config.json", label)
     added = documents.compact({"added_tokens_decoder": settings.get("added_tokens_decoder")}).encode()
     listed = {name: data for name, data in files.items() if named(name, VOCABULARY_FILES)}
     return tuple(sorted((listed | {"tokenizer_config.json": added}).items()))

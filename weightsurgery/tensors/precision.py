@@ -10,8 +10,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from weightsurgery.errors import SurgeryError
-
 Values = NDArray[Any]
 
 _DTYPES = {
@@ -31,13 +29,6 @@ STORAGE = {code: np.dtype(layout) for code, (_, layout) in _DTYPES.items()}
 # The smallest magnitude that rounds to infinity in each float format.
 _OVERFLOW = {"F64": float("inf"), "F32": 2.0**128 - 2.0**103, "F16": 65520.0, "BF16": 2.0**128 - 2.0**119}
 FLOATS = frozenset(_OVERFLOW)
-
-
-def float_code(name: str) -> str:
-    """The code of the float dtype that a user asked for by name."""
-    if CODE.get(name) not in FLOATS:
-        raise SurgeryError(f"The dtype {name!r} is unknown. Choose float64, float32, float16 or bfloat16.")
-    return CODE[name]
 
 
 def working(*dtypes: str) -> str:

@@ -1,6 +1,5 @@
 """Reading and editing a model's side files."""
 
-from weightsurgery import documents
 from weightsurgery.documents import Document
 from weightsurgery.model import configs
 from weightsurgery.model.model import Model
@@ -9,7 +8,7 @@ from weightsurgery.model.tokenizer_files import tokenizer_of
 
 def json_side_file(model: Model, name: str) -> Document:
     """The document in one of the model's side files; empty if it has no such file."""
-    return documents.parse(model.files.get(name, b"{}"), f"{name} of {model.label}")
+    return configs.document_in(model.files, name, model.label)
 
 
 def has_tokenizer(model: Model) -> bool:

@@ -10,13 +10,14 @@ from weightsurgery.errors import SurgeryError, need, refuse_all
 from weightsurgery.formats import folder
 from weightsurgery.formats.contents import contents
 from weightsurgery.formats.safetensors.reader import first_bytes, read_safetensors
-from weightsurgery.formats.torch_file import is_pickle, read_pickle
+from weightsurgery.formats.torch_file import Chosen, is_pickle, read_pickle
 from weightsurgery.model import configs
 from weightsurgery.model.model import Model
 from weightsurgery.model.names import ending_of, part_of
 from weightsurgery.model.record import FILES_KEY, RECORD_KEY
 from weightsurgery.tensors.arrays import wrap_all
 from weightsurgery.tensors.files import OpenFile
+from weightsurgery.tensors.tensor import Tensor
 
 _STANDARD_INDEX = "model.safetensors.index.json"
 _PARAMETER = re.compile(r"\.|weight|bias")
@@ -25,19 +26,23 @@ _PARAMETER = re.compile(r"\.|weight|bias")
 def open_file(path: Path, key: str | None = None) -> Model:
     """`key` chooses among the state dicts of a torch file."""
     is_torch_file, file = is_pickle(path), OpenFile(path)
-    metadata: dict[str, str]
     if is_torch_file:
-        chosen = read_pickle(path, key)
-        tensors, aliases = wrap_all(chosen.state, str(path))
-        metadata, notes = {}, chosen.notes
-    elif key is not None:
+        return _of_torch_file(file, read_pickle(path, key))
+    if key is not None:
         raise SurgeryError(f"{path} is not a torch file, so it has no state dict under {key!r}. Name it alone.")
-    else:
-        (tensors, metadata), notes = read_safetensors(file), ()
-        # safetensors' save_model lists the tied names that it left out, each with the name that it kept.
-        aliases = {name: kept for name, kept in metadata.items() if kept in tensors and "." in name}
-    model = Model(str(path), path.stem, "file", tensors, metadata=metadata, aliases=aliases)
-    return replace(model, paths=(path,), opened=(file,), notes=notes)
+    tensors, metadata = read_safetensors(file)
+    # safetensors' save_model lists the tied names that it left out, each with the name that it kept.
+    aliases = {name: kept for name, kept in metadata.items() if kept in tensors and "." in name}
+    return replace(_of_file(file, tensors), metadata=metadata, aliases=aliases)
+
+
+def _of_torch_file(file: OpenFile, chosen: Chosen) -> Model:
+    tensors, aliases = wrap_all(chosen.state, str(file.path))
+    return replace(_of_file(file, tensors), aliases=aliases, notes=chosen.notes)
+
+
+def _of_file(file: OpenFile, tensors: dict[str, Tensor]) -> Model:
+    return Model(str(file.path), file.path.stem, "file", tensors, paths=(file.path,), opened=(file,))
 
 
 def open_folder(path: Path, label: str, name: str, weights: str | None = None) -> Model:
@@ -116,22 +121,27 @@ def _as_safetensors(file: str) -> str:
 
 def _further_weights(path: Path, label: str, *, in_folder: bool, is_doubtful: bool) -> Model | None:
     """None for a file that holds no weights. One that is known to be the model's must be readable."""
-    head = first_bytes(path)
-    if is_pickle(path):
+    head, is_torch_file = first_bytes(path), is_pickle(path)
+    if is_torch_file:
         need("torch", extra="torch", purpose=f"Reading {path}, which may hold weights of the model,")
     elif not in_folder and head[8:9] != b"{" and head and not head.startswith(b"version https://git-lfs"):
         return None
     try:
         if in_folder:
             return _open_shards(path, label)
-        if is_pickle(path) and read_pickle(path).key:
-            raise SurgeryError(f"{path} nests its weights, so it cannot be written back. Save the state dict alone.")
-        part = open_file(path)
+        part = _open_unnested(path) if is_torch_file else open_file(path)
     except SurgeryError:
         if is_doubtful:
             return None
         raise
     return replace(part, shards=dict.fromkeys(part.tensors, path.name))
+
+
+def _open_unnested(path: Path) -> Model:
+    file, chosen = OpenFile(path), read_pickle(path)
+    if chosen.key:
+        raise SurgeryError(f"{path} nests its weights, so it cannot be written back. Save the state dict alone.")
+    return _of_torch_file(file, chosen)
 
 
 def _is_copy(part: Model, main: Collection[str]) -> bool:

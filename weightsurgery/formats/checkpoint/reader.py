@@ -45,7 +45,7 @@ def _open_named(what: PathLike) -> Model:
         return open_folder(path.parent, text, path.resolve().parent.name, path.name)
     if path.exists():
         beside = (path.with_name(name) for name in ("config.json", "adapter_config.json"))
-        standard = folder.is_model_part(path.name)
+        standard = folder.goes_with_its_folder(path.name)
         nearby = {file.name: folder.read_small(file) for file in beside if standard and file.is_file()}
         return replace(open_file(path), label=text, nearby=nearby)
     file, _, key = str(path).rpartition(":")
